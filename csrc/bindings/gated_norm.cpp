@@ -1,0 +1,26 @@
+#include "sm70/gated_norm.h"
+
+#include "bindings/support/device.h"
+#include "bindings/support/tensor.h"
+#include "common/warp.h"
+
+namespace {
+
+void gated_norm(const py::capsule& x_capsule, const py::capsule& z_capsule,
+                const py::capsule& weight_capsule, float eps, bool silu,
+                const py::capsule& out_capsule, uintptr_t stream) {
+  const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
+  const int64_t rows = x.size(0), width = x.size(1);
+  if (width != 64 && width != 128 && width != 256) x.refuse("be 64, 128 or 256 wide");
+  const Tensor z(z_capsule, "z", kFloat16, {rows, width});
+  const Tensor weight(weight_capsule, "weight", kFloat16, {width});
+  const Tensor out(out_capsule, "out", kFloat16, {rows, width});
+  const Device& device = Device::at(Tensor::common_device({&x, &z, &weight, &out}));
+
+  device.launch("gated_norm_" + std::to_string(width), {rows}, kWarpSize, stream,
+                GatedNormArgs{x.data(), z.data(), weight.data(), out.data(), eps, silu});
+}
+
+const Binding binding([](py::module_& module) { module.def("gated_norm", &gated_norm); });
+
+}  // namespace

@@ -1,0 +1,105 @@
+#include "bindings/support/device.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <stdexcept>
+
+#include "bindings/support/binding.h"
+
+namespace {
+
+constexpr int kSmCountAttribute = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+constexpr int kMajorAttribute = 75;    // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+
+template <class... Args>
+auto driver_function(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* const address = library ? dlsym(library, name) : nullptr;
+  if (!address) throw std::runtime_error(std::string("no NVIDIA driver provides ") + name);
+  return reinterpret_cast<int (*)(Args...)>(address);
+}
+
+void check(int status, const char* name) {
+  if (status == 0) return;
+  const char* text = nullptr;
+  driver_function<int, const char**>("cuGetErrorString")(status, &text);
+  throw std::runtime_error(std::string(name) + " failed: " + (text ? text : "unknown error"));
+}
+
+// Calls a driver function, looked up once per call site. Arguments must have its exact types.
+#define DRIVER(name, ...)                                              \
+  [](auto... args) {                                                   \
+    static const auto call = driver_function<decltype(args)...>(name); \
+    check(call(args...), name);                                        \
+  }(__VA_ARGS__)
+
+// The calling thread may have another device's context current, or none.
+class CurrentContext {
+ public:
+  explicit CurrentContext(void* context) { DRIVER("cuCtxPushCurrent_v2", context); }
+  ~CurrentContext() {
+    static const auto pop = driver_function<void**>("cuCtxPopCurrent_v2");
+    void* popped;
+    pop(&popped);
+  }
+};
+
+const Binding binding([](py::module_& module) {
+  module.def("capability_major", [](int device) { return Device::at(device).capability_major(); });
+  module.def("load_kernels",
+             [](int device, const py::bytes& image, const std::vector<std::string>& kernels) {
+               Device::at(device).load(image, kernels);
+             });
+});
+
+}  // namespace
+
+Device& Device::at(int index) {
+  static std::map<int, Device> devices;  // guarded by the GIL
+  auto found = devices.find(index);
+  if (found == devices.end()) found = devices.emplace(index, Device(index)).first;
+  return found->second;
+}
+
+Device::Device(int index) {
+  int handle;
+  DRIVER("cuInit", 0u);
+  DRIVER("cuDeviceGet", &handle, index);
+  DRIVER("cuDevicePrimaryCtxRetain", &context_, handle);
+  DRIVER("cuDeviceGetAttribute", &sm_count_, kSmCountAttribute, handle);
+  DRIVER("cuDeviceGetAttribute", &capability_major_, kMajorAttribute, handle);
+}
+
+void Device::load(const std::string& image, const std::vector<std::string>& kernels) {
+  const CurrentContext current(context_);
+  void* module;
+  DRIVER("cuModuleLoadData", &module, image.c_str());
+  for (const std::string& kernel : kernels) {
+    void* function;
+    DRIVER("cuModuleGetFunction", &function, module, kernel.c_str());
+    functions_[kernel] = function;
+  }
+}
+
+void* Device::function(const std::string& kernel) const {
+  const auto found = functions_.find(kernel);
+  if (found == functions_.end()) throw std::runtime_error("kernel " + kernel + " is not loaded");
+  return found->second;
+}
+
+int Device::resident_blocks(const std::string& kernel, int threads) const {
+  const CurrentContext current(context_);
+  int per_sm;
+  DRIVER("cuOccupancyMaxActiveBlocksPerMultiprocessor", &per_sm, function(kernel), threads,
+         size_t{0});
+  return per_sm * sm_count_;
+}
+
+void Device::launch_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+                         void* args) const {
+  const CurrentContext current(context_);
+  void** const no_extras = nullptr;
+  DRIVER("cuLaunchKernel", function(kernel), unsigned(grid.x), unsigned(grid.y), 1u,
+         unsigned(threads), 1u, 1u, 0u, reinterpret_cast<void*>(stream), &args, no_extras);
+}

@@ -1,0 +1,41 @@
+// A CUDA device and the kernels loaded on it. The driver is opened at first use, so the module
+// imports, and refuses bad arguments, on a machine that has none.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+struct Grid {
+  int64_t x, y = 1;
+};
+
+class Device {
+ public:
+  static Device& at(int index);
+
+  int capability_major() const { return capability_major_; }
+
+  // `image` is a cubin or PTX that defines `kernels`.
+  void load(const std::string& image, const std::vector<std::string>& kernels);
+
+  // How many blocks of this kernel the whole device runs at once.
+  int resident_blocks(const std::string& kernel, int threads) const;
+
+  template <class Args>
+  void launch(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+              Args args) const {
+    launch_with(kernel, grid, threads, stream, &args);
+  }
+
+ private:
+  explicit Device(int index);
+  void* function(const std::string& kernel) const;
+  void launch_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+                   void* args) const;
+
+  void* context_;
+  int sm_count_, capability_major_;
+  std::unordered_map<std::string, void*> functions_;
+};

@@ -1,0 +1,75 @@
+#include "bindings/support/tensor.h"
+
+#include <cstring>
+
+// DLPack's DLTensor, a stable C ABI.
+struct Tensor::Fields {
+  char* data;
+  int32_t device_type, device_index;
+  int32_t axes;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+namespace {
+
+constexpr int32_t kCudaDevice = 2;
+
+template <class Sizes>
+std::string describe(const Sizes& sizes) {
+  std::string text;
+  for (const int64_t size : sizes) {
+    text += (text.empty() ? "" : ", ") + (size == Tensor::kAnySize ? "any" : std::to_string(size));
+  }
+  return "[" + text + "]";
+}
+
+}  // namespace
+
+Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
+               std::initializer_list<int64_t> shape, int alignment)
+    : fields_(capsule.get_pointer<Fields>()), name_(std::move(name)) {
+  if (!capsule.name() || std::strcmp(capsule.name(), "dltensor")) refuse("be a DLPack capsule");
+  if (fields_->code != dtype.code || fields_->bits != dtype.bits || fields_->lanes != 1) {
+    refuse(std::string("have dtype ") + dtype.name);
+  }
+
+  bool fits = fields_->axes == int(shape.size());
+  for (int axis = 0; fits && axis < fields_->axes; ++axis) {
+    const int64_t wanted = shape.begin()[axis];
+    fits = wanted == kAnySize ? size(axis) > 0 && size(axis) <= INT32_MAX : size(axis) == wanted;
+  }
+  if (!fits) {
+    refuse("have shape " + describe(shape) + ", not " +
+           describe(std::vector(fields_->shape, fields_->shape + fields_->axes)));
+  }
+
+  int64_t stride = 1;
+  for (int axis = fields_->axes - 1; fields_->strides && axis >= 0; stride *= size(axis--)) {
+    if (size(axis) > 1 && fields_->strides[axis] != stride) refuse("be contiguous");
+  }
+  if (reinterpret_cast<uintptr_t>(data()) % alignment) {
+    refuse("be aligned to " + std::to_string(alignment) + " bytes");
+  }
+}
+
+int64_t Tensor::size(int axis) const { return fields_->shape[axis]; }
+
+void* Tensor::data() const { return fields_->data + fields_->byte_offset; }
+
+int Tensor::common_device(const std::vector<const Tensor*>& tensors) {
+  const Tensor& first = *tensors.front();
+  for (const Tensor* tensor : tensors) {
+    if (tensor->fields_->device_type != kCudaDevice) tensor->refuse("be on a CUDA device");
+    if (tensor->fields_->device_index != first.fields_->device_index) {
+      tensor->refuse("be on the same device as " + first.name_);
+    }
+  }
+  return first.fields_->device_index;
+}
+
+void Tensor::refuse(const std::string& requirement) const {
+  throw py::value_error(name_ + " must " + requirement);
+}

@@ -1,0 +1,42 @@
+// A tensor argument, read from a DLPack capsule. Each check raises ValueError with its name.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+
+#include "bindings/support/binding.h"
+
+struct DType {
+  uint8_t code, bits;  // as DLPack numbers them
+  const char* name;
+};
+
+constexpr DType kUint8{1, 8, "uint8"}, kInt32{0, 32, "int32"};
+constexpr DType kFloat16{2, 16, "float16"}, kFloat32{2, 32, "float32"};
+
+class Tensor {
+ public:
+  static constexpr int64_t kAnySize = -1;
+
+  // Requires the dtype, the shape, contiguity and an aligned address.
+  Tensor(const py::capsule& capsule, std::string name, DType dtype,
+         std::initializer_list<int64_t> shape, int alignment = 16);
+
+  int64_t size(int axis) const;
+  void* data() const;
+
+  // The index of the CUDA device that holds all of `tensors`.
+  static int common_device(const std::vector<const Tensor*>& tensors);
+
+  [[noreturn]] void refuse(const std::string& requirement) const;
+
+ private:
+  struct Fields;
+  const Fields* fields_;
+  std::string name_;
+};
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}

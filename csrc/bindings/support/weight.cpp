@@ -1,0 +1,59 @@
+#include "bindings/support/weight.h"
+
+#include <algorithm>
+
+namespace {
+
+int bytes_per_quad(const std::string& format) {
+  if (format == "fp16") return 128;
+  if (format == "fp8") return 64;
+  if (format == "nvfp4") return 32;
+  throw py::value_error("unknown weight format " + format);
+}
+
+int whole_groups(int64_t columns) {
+  if (columns % kGroupSize) throw py::value_error("K must be a multiple of 16");
+  return columns / kGroupSize;
+}
+
+}  // namespace
+
+Weight::Weight(const WeightCapsules& capsules, const std::string& name, int64_t columns)
+    : format_(std::get<0>(capsules)),
+      groups_(whole_groups(columns)),
+      row_scales_(std::get<3>(capsules), name + " row scales", kFloat32, {Tensor::kAnySize}, 4),
+      codes_(std::get<1>(capsules), name + " codes", kUint8,
+             {quads(), int64_t{groups_} * bytes_per_quad(format_)}) {
+  const std::optional<py::capsule>& scales = std::get<2>(capsules);
+  if (scales.has_value() != (format_ == "nvfp4")) {
+    throw py::value_error(name + " must have group scales if and only if it is nvfp4");
+  }
+  if (scales) {
+    group_scales_ =
+        Tensor(*scales, name + " group scales", kUint8, {quads(), groups_ * kQuadRows}, 4);
+  }
+  if (int64_t{quads()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
+}
+
+PackedWeight Weight::packed() const {
+  return {codes_.data(), group_scales_ ? group_scales_->data() : nullptr,
+          static_cast<const float*>(row_scales_.data()), rows(), groups_};
+}
+
+std::vector<const Tensor*> Weight::with(std::vector<const Tensor*> others) const {
+  others.insert(others.end(), {&codes_, &row_scales_});
+  if (group_scales_) others.push_back(&*group_scales_);
+  return others;
+}
+
+int Weight::gemv_threads() const {
+  const int passes = ceil_div(groups_, kGemvMaxThreads);
+  return ceil_div(groups_, passes * kWarpSize) * kWarpSize;
+}
+
+int Weight::gemv_blocks(int resident_blocks) const {
+  // One wave where it suffices. Beyond that, short blocks keep the last wave short.
+  constexpr int kQuadsPerShortBlock = 3;
+  if (quads() <= resident_blocks * kGemvMaxQuads) return std::min(quads(), resident_blocks);
+  return ceil_div(quads(), kQuadsPerShortBlock);
+}

@@ -1,0 +1,37 @@
+// A packed weight argument, and the launch shape of the kernels that multiply one token by it.
+#pragma once
+
+#include <optional>
+#include <tuple>
+
+#include "bindings/support/tensor.h"
+#include "sm70/linear.h"
+
+// Format name, codes, group scales, row scales.
+using WeightCapsules =
+    std::tuple<std::string, py::capsule, std::optional<py::capsule>, py::capsule>;
+
+class Weight {
+ public:
+  // Requires each tensor to have the size that the format gives it for `columns` inputs.
+  Weight(const WeightCapsules& capsules, const std::string& name, int64_t columns);
+
+  const std::string& format() const { return format_; }
+  int rows() const { return row_scales_.size(0); }
+  int quads() const { return ceil_div(rows(), kQuadRows); }
+  PackedWeight packed() const;
+
+  // `others`, followed by this weight's tensors.
+  std::vector<const Tensor*> with(std::vector<const Tensor*> others) const;
+
+  // From K alone, since it fixes the order of summation.
+  int gemv_threads() const;
+  int gemv_blocks(int resident_blocks) const;
+  QuadShare share(int blocks) const { return {quads() / blocks, quads() % blocks}; }
+
+ private:
+  std::string format_;
+  int groups_;
+  Tensor row_scales_, codes_;
+  std::optional<Tensor> group_scales_;
+};

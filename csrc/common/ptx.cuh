@@ -1,0 +1,51 @@
+// Named wrappers for the PTX that C++ cannot express. All of it exists on sm_70.
+#pragma once
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+// Weights are read once, so they bypass L1 and leave it to the activations.
+__device__ __forceinline__ uint4 load_streaming(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+__device__ __forceinline__ unsigned load_streaming(const unsigned* address) {
+  unsigned value;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
+__device__ __forceinline__ float load_streaming(const float* address) {
+  return __uint_as_float(load_streaming(reinterpret_cast<const unsigned*>(address)));
+}
+
+// Four independent 8x8x4 products, one per quad pair (lanes 4q..4q+3 and 4q+16..4q+19). A lane
+// gives four K values of one row of `a` and of one column of `b`, as two FP16 pairs each.
+__device__ __forceinline__ void mma_m8n8k4(float (&sums)[8], unsigned a0, unsigned a1, unsigned b0,
+                                           unsigned b1) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+      "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]),
+        "+f"(sums[6]), "+f"(sums[7])
+      : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
+}
+
+// The three approximate instructions that Triton emits for rsqrt, exp2 and `/`. Matching a Triton
+// kernel bit for bit takes exactly these.
+__device__ __forceinline__ float rsqrt_approx(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float exp2_approx(float value) {
+  asm("ex2.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float divide_full(float dividend, float divisor) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
+  return dividend;
+}

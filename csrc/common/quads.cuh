@@ -1,0 +1,93 @@
+// One type per weight format. Each holds a quad, 4 rows x 16 K values, and decodes it to FP16
+// pairs. Packing put the bits where masks and shifts turn them into FP16, short of a power of two:
+//
+//   weight = pair(row, i) * group_scale(row) * kUndo * row scale
+//          = scaled_pair(row, i) * kScaledUndo * row scale, with no rounding in scaled_pair.
+#pragma once
+
+#include "common/half_pairs.cuh"
+#include "common/packed_weight.h"
+#include "common/ptx.cuh"
+
+// E4M3 values 2 * index and 2 * index + 1 of a packed word, times 2^-8.
+__device__ __forceinline__ unsigned decode_e4m3(unsigned word, int index) {
+  if (index == 0) return word & 0xbf80bf80u;
+  return (word << 1 & 0x80008000u) | (word << 7 & 0x3f803f80u);
+}
+
+// E2M1 values 2 * index and 2 * index + 1 of a packed word, times 2^-14.
+__device__ __forceinline__ unsigned decode_e2m1(unsigned word, int index) {
+  constexpr unsigned kSignAndMagnitude = 0x8e008e00u;
+  if (index == 0) return word & kSignAndMagnitude;
+  if (index == 1) return word << 3 & kSignAndMagnitude;
+  // Sign and magnitude need different shifts; one multiplication makes both.
+  if (index == 2) return (word & 0x40384038u) * (2 + 64) & kSignAndMagnitude;
+  return (word & 0x20072007u) * (4 + 512) & kSignAndMagnitude;
+}
+
+// 32 bits suffice, by the binding's size limit, and save the registers that 64 would spill.
+__device__ __forceinline__ unsigned unit_index(const PackedWeight& weight, unsigned line,
+                                               int group) {
+  return line * weight.groups + group;
+}
+
+struct Fp16Quad {
+  static constexpr bool kHasGroupScales = false;
+  static constexpr float kUndo = 1.0f, kScaledUndo = kUndo;
+  HalfGroup rows[kQuadRows];
+
+  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+#pragma unroll
+    for (int row = 0; row < kQuadRows; ++row) {
+      rows[row] = HalfGroup::load(weight.codes, unit_index(weight, quad * kQuadRows + row, group));
+    }
+  }
+  __device__ __forceinline__ unsigned pair(int row, int i) const { return rows[row].pair(i); }
+  __device__ __forceinline__ unsigned scaled_pair(int row, int i) const { return pair(row, i); }
+};
+
+struct Fp8Quad {
+  static constexpr bool kHasGroupScales = false;
+  static constexpr float kUndo = 1 << 8, kScaledUndo = kUndo;
+  uint4 rows[kQuadRows];
+
+  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+    const uint4* codes = static_cast<const uint4*>(weight.codes);
+#pragma unroll
+    for (int row = 0; row < kQuadRows; ++row) {
+      rows[row] = load_streaming(codes + unit_index(weight, quad * kQuadRows + row, group));
+    }
+  }
+  __device__ __forceinline__ unsigned pair(int row, int i) const {
+    return decode_e4m3(word_of(rows[row], i / 2), i % 2);
+  }
+  __device__ __forceinline__ unsigned scaled_pair(int row, int i) const { return pair(row, i); }
+};
+
+struct Nvfp4Quad {
+  static constexpr bool kHasGroupScales = true;
+  static constexpr float kUndo = 1 << (14 + 8), kScaledUndo = 1 << 7;
+  uint4 row_pairs[kQuadRows / 2];
+  unsigned scales;
+
+  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+    const uint4* codes = static_cast<const uint4*>(weight.codes);
+    row_pairs[0] = load_streaming(codes + unit_index(weight, 2 * quad, group));
+    row_pairs[1] = load_streaming(codes + unit_index(weight, 2 * quad + 1, group));
+    scales = load_streaming(static_cast<const unsigned*>(weight.group_scales) +
+                            unit_index(weight, quad, group));
+  }
+  __device__ __forceinline__ unsigned pair(int row, int i) const {
+    return decode_e2m1(word_of(row_pairs[row / 2], row % 2 * 2 + i / 4), i % 4);
+  }
+  __device__ __forceinline__ float group_scale(int row) const {
+    const float2 both = to_floats(decode_e4m3(scales, row / 2));
+    return row % 2 ? both.y : both.x;
+  }
+  // Scale x 2^7 is the one power of two at which no scale overflows FP16 and no product rounds.
+  __device__ __forceinline__ unsigned scaled_pair(int row, int i) const {
+    const __half2 both = __hmul2(as_half2(decode_e4m3(scales, row / 2)), __float2half2_rn(32768));
+    const __half2 scale = row % 2 ? __high2half2(both) : __low2half2(both);
+    return as_word(__hmul2(as_half2(pair(row, i)), scale));
+  }
+};

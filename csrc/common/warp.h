@@ -1,0 +1,3 @@
+#pragma once
+
+constexpr int kWarpSize = 32;
