@@ -1,0 +1,85 @@
+"""Every flag, declared once. All are off by default."""
+
+import difflib
+import os
+from dataclasses import dataclass
+
+from inference_patches.errors import SetupError
+
+PREFIX = "VLLM_SM70_"
+_ON = ("1", "true", "on", "yes")
+_OFF = ("0", "false", "off", "no", "")
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    purpose: str
+
+    def is_set(self) -> bool:
+        return self.name in os.environ
+
+    def is_on(self) -> bool:
+        typed = os.environ.get(self.name, "")
+        # `docker --env-file` and systemd hand over quotes and line ends as they were typed.
+        value = typed.strip().strip("'\"").lower()
+        if value not in _ON + _OFF:
+            raise SetupError(f"{self.name}={typed!r} is neither on nor off: set it to 1 or 0.")
+        return value in _ON
+
+
+QUANT_LINEAR = Flag(
+    "VLLM_SM70_QUANT_LINEAR",
+    "Run compressed-tensors FP8 and NVFP4 linears weight-only, on the Volta kernels.",
+)
+GDN_RMSNORM_ONEPASS = Flag(
+    "VLLM_SM70_GDN_RMSNORM_ONEPASS",
+    "Run the GDN layers' gated RMSNorm in one pass during decode.",
+)
+GDN_QPN8_BA_SPLIT = Flag(
+    "VLLM_SM70_GDN_QPN8_BA_SPLIT",
+    "Project one token's qkv, z, b and a in one launch. Implies the linears; needs the norm.",
+)
+ANY_DEVICE = Flag(
+    "VLLM_SM70_ANY_DEVICE",
+    "Admit a GPU newer than Volta, or run the PyTorch references on a CPU, in FP16.",
+)
+FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, ANY_DEVICE)
+
+
+@dataclass(frozen=True)
+class Routes:
+    """What the flags ask for, with their implications resolved."""
+
+    linear: bool
+    one_pass_norm: bool
+    fused_projection: bool
+
+    def __bool__(self) -> bool:
+        return self.linear or self.one_pass_norm
+
+
+def requested_routes() -> Routes:
+    linear, norm, fused = (
+        flag.is_on() for flag in (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT)
+    )
+    if fused and not norm:
+        raise SetupError(
+            f"{GDN_QPN8_BA_SPLIT.name}=1 needs {GDN_RMSNORM_ONEPASS.name}=1: set both, or neither."
+        )
+    return Routes(linear=linear or fused, one_pass_norm=norm, fused_projection=fused)
+
+
+def stray_flag_warnings() -> list[str]:
+    """One warning for each variable that looks like a flag of ours and is not."""
+    names = [flag.name for flag in FLAGS]
+    warnings = []
+    for variable in sorted(os.environ.keys() - names):
+        spelling = variable.upper()
+        if spelling.startswith(PREFIX) or difflib.get_close_matches(spelling, names, cutoff=0.85):
+            nearest = difflib.get_close_matches(spelling, names, n=1, cutoff=0)[0]
+            warnings.append(
+                f"{variable} is not a flag of inference-patches and has no effect. "
+                f"The nearest is {nearest}."
+            )
+    return warnings

@@ -1,0 +1,9 @@
+"""The errors that users are meant to read."""
+
+
+class SetupError(RuntimeError):
+    """Something that was asked for cannot be set up. The message gives the cause and the cure."""
+
+
+class CheckpointError(SetupError):
+    """A checkpoint cannot be served as it is. The message names the file or tensor."""

@@ -1,0 +1,1 @@
+"""Checkpoint tensors to one packed weight type, and back."""

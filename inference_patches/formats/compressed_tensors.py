@@ -1,0 +1,70 @@
+"""One linear's tensors as compressed-tensors stores them: checked and packed, or made."""
+
+from collections.abc import Mapping
+
+import torch
+
+from inference_patches.errors import CheckpointError
+from inference_patches.formats import packed, words
+
+E4M3_MAX = 448.0
+E2M1_MAX = 6.0
+
+Stored = Mapping[str, torch.Tensor]  # by the last part of the tensor's name
+
+
+def check(name: str, stored: Stored) -> None:
+    """Refuse the values that the kernels would turn into wrong numbers without a sign."""
+    for part, tensor in stored.items():
+        if tensor.dtype == torch.float8_e4m3fn:
+            # As int8 and as uint8, the two NaN bytes are the largest values: no temporary needed.
+            if tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF:
+                raise CheckpointError(f"{name}.{part} holds NaN: download or quantise it again.")
+        elif tensor.is_floating_point():
+            factor = tensor.reciprocal() if part == "weight_global_scale" else tensor
+            if not (tensor.isfinite() & factor.isfinite()).all():
+                fault = "is zero or not finite" if factor is not tensor else "holds NaN or infinity"
+                raise CheckpointError(f"{name}.{part} {fault}: download or quantise it again.")
+
+
+def pack(stored: Stored) -> packed.PackedWeight:
+    """Scales may be one number or one per row, as after fusing shards that each had their own."""
+    if "weight_packed" in stored:
+        nibbles = stored["weight_packed"]
+        divisors = stored["weight_global_scale"].float().flatten().expand(len(nibbles))
+        return packed.pack_nvfp4(nibbles, stored["weight_scale"], 1 / divisors)
+    codes = stored["weight"]
+    if "weight_scale" in stored:
+        return packed.pack_fp8(codes, stored["weight_scale"].flatten().expand(len(codes)))
+    return packed.pack_fp16(codes)
+
+
+def _to_e4m3(values: torch.Tensor) -> torch.Tensor:
+    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def _quantize_fp8(weight: torch.Tensor) -> Stored:
+    scale = (weight.abs().amax(dim=1, keepdim=True) / E4M3_MAX).bfloat16()
+    return {"weight": _to_e4m3((weight / scale.float()).nan_to_num()), "weight_scale": scale}
+
+
+def _quantize_nvfp4(weight: torch.Tensor) -> Stored:
+    groups = weight.unflatten(1, (-1, packed.GROUP))
+    divisor = E4M3_MAX * E2M1_MAX / weight.abs().max()
+    scales = _to_e4m3(groups.abs().amax(dim=-1) * divisor / E2M1_MAX)
+    values = (groups * divisor / scales.float()[..., None]).nan_to_num().flatten(1)
+    magnitudes = weight.new_tensor(words.E2M1_MAGNITUDES)
+    nearest = torch.bucketize(values.abs(), (magnitudes[:-1] + magnitudes[1:]) / 2, out_int32=True)
+    codes = nearest.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
+    return {
+        "weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4,
+        "weight_scale": scales,
+        "weight_global_scale": divisor.reshape(1),
+    }
+
+
+def quantize(weight: torch.Tensor, format: str) -> Stored:
+    """Round an FP32 matrix to nearest in a packed format."""
+    if format == "fp16":
+        return {"weight": weight.half()}
+    return {"fp8": _quantize_fp8, "nvfp4": _quantize_nvfp4}[format](weight)

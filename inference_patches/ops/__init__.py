@@ -1,0 +1,1 @@
+"""One operator a module: its contract, its torch op and its PyTorch reference."""

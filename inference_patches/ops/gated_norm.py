@@ -1,0 +1,79 @@
+"""out = rms_norm(x) * weight * gate(z) over rows, in FP32 with one rounding."""
+
+from typing import Any
+
+import torch
+
+from inference_patches.ops import library
+from inference_patches.runtime import devices
+
+WIDTHS = (64, 128, 256)
+_IS_SILU = {"silu": True, "swish": True, "sigmoid": False}
+
+
+def prepare(device: torch.device) -> None:
+    devices.load("gated_norm", device)
+
+
+def weight_refusal(weight: torch.Tensor, activation: str) -> str | None:
+    if activation not in _IS_SILU:
+        return f"the gate is {activation}, not SiLU or sigmoid"
+    if weight.dtype != torch.float16 or not devices.is_aligned(weight):
+        return "the norm's weight is not aligned, contiguous float16"
+    if weight.ndim != 1 or len(weight) not in WIDTHS:
+        return f"the norm's weight has shape {list(weight.shape)}, not one of the widths {WIDTHS}"
+    return None
+
+
+def refusal(x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, activation: str) -> str | None:
+    if reason := weight_refusal(weight, activation):
+        return reason
+    if x.ndim != 2 or x.shape != z.shape or x.shape[1] != len(weight) or len(x) == 0:
+        return f"x and z are not both rows of {len(weight)} values"
+    for tensor in (x, z):
+        if (tensor.dtype, tensor.device) != (weight.dtype, weight.device):
+            return f"x and z are not both float16 on {weight.device}"
+        if not devices.is_aligned(tensor):
+            return "x and z are not both aligned and contiguous"
+    return None
+
+
+def reference(
+    x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, eps: float, activation: str
+) -> torch.Tensor:
+    values, gate = x.float(), z.float().sigmoid()
+    normed = values * (values.square().mean(dim=-1, keepdim=True) + eps).rsqrt() * weight.float()
+    return (normed * (gate * z.float() if _IS_SILU[activation] else gate)).to(x.dtype)
+
+
+def norm_into(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    z: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    activation: str,
+) -> None:
+    if reason := refusal(x, z, weight, activation):
+        raise ValueError(f"gated_norm: {reason}")
+    if x.is_cuda:
+        devices.launch("gated_norm", x.device, x, z, weight, eps, _IS_SILU[activation], out)
+    else:
+        out.copy_(reference(x, z, weight, eps, activation))
+
+
+def allocate(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+def _run(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    out = allocate(x)
+    norm_into(out, x, *arguments)
+    return out
+
+
+gated_norm = library.define(
+    "gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation) -> Tensor",
+    _run,
+    allocate,
+)

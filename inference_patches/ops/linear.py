@@ -1,0 +1,118 @@
+"""out = x @ weight.T for FP16 activations and a packed weight, summed in FP32."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from inference_patches.formats import packed
+from inference_patches.formats.packed import PackedWeight
+from inference_patches.ops import library
+from inference_patches.runtime import devices, workspace
+
+# Up to here the kernels read the packed weight themselves; above, cuBLAS reads an FP16 copy.
+MAX_KERNEL_TOKENS = 64
+_CHUNK_ALIGNMENT = 32  # rows, which keeps cuBLAS on its aligned kernels
+
+
+def prepare(device: torch.device) -> None:
+    devices.load("linear", device)
+    workspace.reserve(device)
+
+
+def _chunk_rows(weight: PackedWeight) -> int:
+    fitting = workspace.WORKSPACE_BYTES // (2 * weight.padded_columns)
+    return fitting - fitting % _CHUNK_ALIGNMENT
+
+
+def weight_refusal(weight: PackedWeight) -> str | None:
+    if reason := packed.layout_refusal(weight):
+        return reason
+    return None if _chunk_rows(weight) else f"K={weight.columns} does not fit the workspace"
+
+
+def _input_refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
+    if x.dtype != torch.float16:
+        return f"x is {x.dtype}, not float16"
+    if x.ndim == 0 or x.shape[-1] != weight.columns:
+        return f"x has shape {list(x.shape)}, and the weight takes {weight.columns} inputs"
+    if x.device != weight.codes.device:
+        return f"x is on {x.device}, and the weight on {weight.codes.device}"
+    return None
+
+
+def refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
+    return weight_refusal(weight) or _input_refusal(x, weight)
+
+
+def reference(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    return (x.float() @ packed.unpack(weight)[:, : x.shape[-1]].T).half()
+
+
+def native_weight(weight: PackedWeight) -> tuple[object, ...]:
+    return weight.format, weight.codes, weight.group_scales, weight.row_scales
+
+
+def as_kernel_input(x: torch.Tensor) -> torch.Tensor:
+    """Aligned rows of whole groups, copied only if x is not that already."""
+    rows = x.reshape(-1, x.shape[-1])
+    if padding := -rows.shape[1] % packed.GROUP:
+        rows = pad(rows, (0, padding))
+    return rows if devices.is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
+
+
+def _dequantized(weight: PackedWeight) -> torch.Tensor:
+    device, columns = weight.codes.device, weight.padded_columns
+    scratch = workspace.get(device)
+    dense = scratch[: weight.rows * columns].view(weight.rows, columns)
+    if device.type != "cuda":
+        return dense.copy_(packed.unpack(weight))
+    devices.launch("dequantize", device, native_weight(weight), columns, scratch)
+    return dense
+
+
+def _prefill(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> None:
+    # By default torch lets cuBLAS add its split-K partial sums in FP16.
+    matmul = torch.backends.cuda.matmul
+    allowed = matmul.allow_fp16_reduced_precision_reduction
+    matmul.allow_fp16_reduced_precision_reduction = False
+    try:
+        step = _chunk_rows(weight)
+        for start in range(0, weight.rows, step):
+            dense = _dequantized(weight.row_range(start, start + step))
+            torch.mm(x, dense.T, out=out[:, start : start + step])
+    finally:
+        matmul.allow_fp16_reduced_precision_reduction = allowed
+
+
+def linear_into(out: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> None:
+    """Write to a contiguous `out` of x's leading shape."""
+    if reason := refusal(x, weight):
+        raise ValueError(f"linear: {reason}")
+    if x.numel() == 0:
+        return
+    x, out = as_kernel_input(x), out.view(-1, weight.rows)
+    if len(x) > MAX_KERNEL_TOKENS:
+        _prefill(x, weight, out)
+    elif x.is_cuda:
+        devices.launch("linear", x.device, x, native_weight(weight), out)
+    else:
+        out.copy_(reference(x, weight))
+
+
+def _allocate(x: torch.Tensor, *weight: Any) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], PackedWeight(*weight).rows))
+
+
+def _run(x: torch.Tensor, *weight: Any) -> torch.Tensor:
+    out = _allocate(x, *weight)
+    linear_into(out, x, PackedWeight(*weight))
+    return out
+
+
+_op = library.define(f"linear(Tensor x, {library.weight_schema()}) -> Tensor", _run, _allocate)
+
+
+def linear(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    out: torch.Tensor = _op(x, *weight)
+    return out

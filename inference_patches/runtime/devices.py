@@ -1,0 +1,64 @@
+"""Which cards there are, and loading and launching kernels on them."""
+
+import functools
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from inference_patches.errors import SetupError
+from inference_patches.runtime import native
+
+VOLTA = (7, 0)
+
+
+def gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def runs_cubin(device: torch.device) -> bool:
+    # Asks the driver, since tests make torch report a V100 on newer cards.
+    return bool(native.bindings().capability_major(device.index) == VOLTA[0])
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "CPU (PyTorch references)"
+    code = "sm_70 cubin" if runs_cubin(device) else "compute_70 PTX"
+    return f"{torch.cuda.get_device_name(device)} ({code})"
+
+
+@functools.cache
+def load(operator: str, device: torch.device) -> None:
+    """Make the operator's kernels ready to launch, which must precede any graph capture."""
+    native.require(operator)
+    if device.type != "cuda":
+        return
+    if torch.cuda.get_device_capability(device) < VOLTA:
+        raise SetupError(
+            f"{device} is a {torch.cuda.get_device_name(device)}, which is older than Volta. "
+            "Leave it out of CUDA_VISIBLE_DEVICES."
+        )
+    native.bindings().load_kernels(
+        device.index,
+        native.image(operator, cubin=runs_cubin(device)),
+        [kernel.name for kernel in native.kernels(operator)],
+    )
+
+
+def _marshal(argument: object) -> object:
+    if isinstance(argument, torch.Tensor):
+        return to_dlpack(argument)
+    if isinstance(argument, tuple):
+        return tuple(map(_marshal, argument))
+    return argument
+
+
+def launch(entry_point: str, device: torch.device, *arguments: object) -> None:
+    """Call a native entry point on the device's current stream."""
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    getattr(native.bindings(), entry_point)(*map(_marshal, arguments), stream)
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read the tensor in 16-byte units."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
