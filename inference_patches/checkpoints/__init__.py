@@ -1,0 +1,1 @@
+"""Whole checkpoints: what their configs allow, and a writer of random ones."""

@@ -1,0 +1,52 @@
+"""The Qwen3.8-shaped models that the writer makes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int  # every fourth is attention, the others GDN
+    hidden: int
+    mlp: int
+    query_heads: int
+    kv_heads: int
+    gdn_key_heads: int
+    gdn_value_heads: int
+    vocabulary: int
+    context: int
+    nvfp4_layers: int  # the MLPs of these first layers are NVFP4, and later ones FP8
+    fp8_head: bool
+    kv_cache_scheme: bool
+
+
+# Everything that the published mixed checkpoint has, at a size that splits over four ranks.
+DEMO = ModelShape(
+    layers=4,
+    hidden=256,
+    mlp=512,
+    query_heads=4,
+    kv_heads=2,
+    gdn_key_heads=4,
+    gdn_value_heads=8,
+    vocabulary=1000,
+    context=4096,
+    nvfp4_layers=3,
+    fp8_head=True,
+    kv_cache_scheme=True,
+)
+
+# One TP4 rank's work of Qwen3.8-27B. Stock vLLM, its peer, needs a 16-bit head and KV cache.
+RANK_TWIN = ModelShape(
+    layers=64,
+    hidden=5120,
+    mlp=4352,
+    query_heads=6,
+    kv_heads=1,
+    gdn_key_heads=4,
+    gdn_value_heads=12,
+    vocabulary=62080,
+    context=262144,
+    nvfp4_layers=56,
+    fp8_head=False,
+    kv_cache_scheme=False,
+)

@@ -1,0 +1,59 @@
+"""A byte-level tokenizer of made-up words, with Qwen's special tokens and chat layout."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL_TOKENS = (
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+)
+_SPACE = "\u0120"  # as the byte-level alphabet spells it
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def _merges() -> Iterator[tuple[str, str]]:
+    """Syllables, then ever longer words of them."""
+    letters = list(itertools.product("bdfghklmnprstvwz", "aeiou"))
+    yield from letters
+    stems = [_SPACE]
+    while True:
+        words = [(stem, "".join(syllable)) for stem in stems for syllable in letters]
+        yield from words
+        stems = ["".join(word) for word in words]
+
+
+def write_tokenizer(folder: Path, size: int) -> dict[str, int]:
+    """Write `size` tokens, and return the ids of the special ones."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = list(itertools.islice(_merges(), size - len(alphabet) - len(SPECIAL_TOKENS)))
+    tokens = alphabet + ["".join(merge) for merge in merges]
+    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "Qwen2Tokenizer",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "chat_template": _CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
+    return {token: tokenizer.token_to_id(token) for token in SPECIAL_TOKENS}

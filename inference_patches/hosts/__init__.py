@@ -1,0 +1,1 @@
+"""The only code that imports an inference server."""

@@ -1,0 +1,77 @@
+"""vLLM's two entry points.
+
+vLLM only logs an error raised while importing this module, and swallows one raised by a platform
+plugin. So imports are late, and whatever must stop the start is raised from `register`.
+"""
+
+import logging
+from importlib import metadata
+
+from inference_patches import envs
+from inference_patches.errors import SetupError
+
+PLUGIN_NAME = "inference_patches"
+TESTED_VERSION = "0.19.1"
+
+logger = logging.getLogger("vllm.inference_patches")  # under vLLM's handler and level
+
+
+def fork_notice() -> str | None:
+    """Why we stay inert, if the installed vLLM is a fork that reads our flags' names itself."""
+    from vllm.envs import environment_variables
+
+    if any(
+        name.startswith(envs.PREFIX) and getter.__module__ != envs.__name__
+        for name, getter in environment_variables.items()
+    ):
+        return (
+            f"This vLLM is a fork with {envs.PREFIX}* flags of its own, such as 1Cat-vLLM, so "
+            "inference-patches stays inert. To use it, install it in an environment of its own."
+        )
+    return None
+
+
+def require_tested_version() -> None:
+    cure = "Install this package with its `vllm` extra."
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise SetupError(f"vLLM is not installed. {cure}") from None
+    if version.partition("+")[0] != TESTED_VERSION:
+        raise SetupError(f"inference-patches needs vLLM {TESTED_VERSION}, not {version}. {cure}")
+
+
+def register() -> None:
+    """Called in every vLLM process, possibly more than once."""
+    if notice := fork_notice():
+        logger.warning(notice)
+        return
+    for warning in envs.stray_flag_warnings():
+        logger.warning(warning)
+    if not any(flag.is_set() for flag in envs.FLAGS):
+        return
+
+    from vllm.envs import environment_variables
+
+    # vLLM hashes these into its compile-cache key, and warns about variables that are not listed.
+    environment_variables.update({flag.name: flag.is_on for flag in envs.FLAGS})
+    envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
+    if routes := envs.requested_routes():
+        require_tested_version()
+        from inference_patches.hosts.vllm import hooks
+
+        hooks.install(routes)
+
+
+def reference_platform() -> str | None:
+    """Name our CPU platform, if it is allowed and vLLM finds no GPU."""
+    if not envs.ANY_DEVICE.is_set() or fork_notice() or not envs.ANY_DEVICE.is_on():
+        return None
+
+    import torch
+    from vllm.platforms import cuda_platform_plugin
+
+    # NVML lists a card even when CUDA_VISIBLE_DEVICES hides it.
+    if cuda_platform_plugin() and torch.cuda.device_count():
+        return None
+    return "inference_patches.hosts.vllm.cpu.platform.ReferencePlatform"

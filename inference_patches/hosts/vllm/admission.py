@@ -1,0 +1,74 @@
+"""Checks of the machine and the server's settings, made before any weight loads."""
+
+import os
+import re
+import subprocess
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+
+from inference_patches import envs
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm import logger
+from inference_patches.runtime.devices import VOLTA
+
+
+def admit_platform() -> None:
+    if not (current_platform.is_cuda() or current_platform.is_cpu() and envs.ANY_DEVICE.is_on()):
+        raise SetupError(
+            "vLLM finds no NVIDIA GPU. Check `nvidia-smi`, or set "
+            f"{envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU."
+        )
+    if envs.ANY_DEVICE.is_on():
+        # As on a V100, `--dtype auto` then turns a BF16 checkpoint into FP16.
+        type(current_platform).supported_dtypes = [torch.float16, torch.float32]
+
+
+def is_volta() -> bool:
+    """Whether vLLM takes this worker's device for a V100."""
+    if not current_platform.is_cuda():
+        return False
+    return bool(current_platform.get_device_capability(torch.cuda.current_device()) == VOLTA)
+
+
+def require_volta_assembler() -> None:
+    """Triton's own message for an assembler without sm_70 is "internal codegen error"."""
+    if not (ptxas := os.environ.get("TRITON_PTXAS_PATH")) or not os.path.isfile(ptxas):
+        return
+    banner = subprocess.run([ptxas, "--version"], capture_output=True, text=True).stdout
+    if (release := re.search(r"release (\d+)", banner)) and int(release[1]) > 12:
+        raise SetupError(
+            f"TRITON_PTXAS_PATH={ptxas} is CUDA {release[1]}'s assembler, which cannot target a "
+            "V100. Unset TRITON_PTXAS_PATH, and Triton uses its own."
+        )
+
+
+def admit_worker(vllm_config: Any) -> torch.device:
+    """Return this worker's device."""
+    if (
+        vllm_config.speculative_config
+        and vllm_config.cache_config.enable_prefix_caching
+        and vllm_config.model_config.is_hybrid
+    ):
+        logger.warning(
+            "Speculation together with prefix caching has corrupted the output of GDN models in "
+            "vLLM. Turn one of the two off."
+        )
+    if not current_platform.is_cuda():
+        return torch.device("cpu")
+
+    device = torch.device("cuda", torch.cuda.current_device())
+    if is_volta():
+        require_volta_assembler()
+        if vllm_config.cache_config.cache_dtype.startswith("fp8"):
+            raise SetupError(
+                "vLLM's attention cannot read an FP8 KV cache on a V100: use --kv-cache-dtype auto."
+            )
+    elif not envs.ANY_DEVICE.is_on():
+        raise SetupError(
+            f"{device} is a {torch.cuda.get_device_name(device)}, and the {envs.PREFIX}* routes "
+            "are made for V100s. Choose those with CUDA_VISIBLE_DEVICES, unset the flags, or set "
+            f"{envs.ANY_DEVICE.name}=1 to admit a newer GPU."
+        )
+    return device

@@ -1,0 +1,46 @@
+"""vLLM's CPU worker, with PyTorch in the places where it would call a compiled kernel."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.mamba.gdn_linear_attn import GatedDeltaNetAttention
+from vllm.utils import cpu_triton_utils
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from inference_patches.hosts.vllm.cpu import gdn
+
+
+def _map_slots(
+    tokens: int,
+    max_tokens: int,
+    query_starts: torch.Tensor,
+    positions: torch.Tensor,
+    block_table: torch.Tensor,
+    table_stride: int,
+    block_size: int,
+    slots: torch.Tensor,
+    **constants: int,
+) -> None:
+    request = torch.repeat_interleave(query_starts.diff())
+    positions = positions[:tokens]
+    blocks = block_table[request, positions // block_size]
+    slots[:tokens] = blocks * block_size + positions % block_size
+    slots[tokens:max_tokens] = constants["PAD_ID"]
+
+
+def _keep_weight(layer: Any, remove_weight: bool) -> None:
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def use_references() -> None:
+    torch.compiler.set_stance("force_eager")  # the sampler would spend 20 s in a C++ compiler
+    cpu_triton_utils.compute_slot_mapping_kernel.func = _map_slots
+    layer_utils.dispatch_cpu_unquantized_gemm = _keep_weight
+    GatedDeltaNetAttention._forward_core = gdn.forward_core
+
+
+class ReferenceWorker(CPUWorker):
+    def init_device(self) -> None:
+        use_references()
+        super().init_device()

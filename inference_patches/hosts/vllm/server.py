@@ -1,0 +1,89 @@
+"""A vLLM server as a child process on loopback, for benchmarks and tests."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm.launch import LOOPBACK, SILENT
+
+_START_SECONDS = 1800
+_REPLY_SECONDS = 600
+_STOP_SECONDS = 20
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Server:
+    """Starts at once, so that several can load side by side. Leaving its `with` block ends it."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._log = log
+        self._session = requests.Session()
+        self._session.trust_env = False  # no proxy for loopback
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                env={**os.environ, **SILENT, **LOOPBACK, "PYTHONUNBUFFERED": "1", **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=log.parent,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # its own group: any worker left behind
+        self.process.wait()
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def route_reports(self) -> list[str]:
+        return sorted(re.findall(r"Routes of rank .*", self.log()))
+
+    def wait_until_ready(self) -> "Server":
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.RequestException):
+                if self._session.get(f"{self.url}/health", timeout=5).ok:
+                    return self
+            time.sleep(0.5)
+        errors = dict.fromkeys(re.findall(r"\w*(?:Error|Exception): .*", self.log()))
+        raise SetupError("The server did not start:\n" + ("\n".join(errors) or self.log()[-2000:]))
+
+    def _send(self, path: str, body: Mapping[str, Any]) -> requests.Response:
+        reply = self._session.post(self.url + path, json=body, stream=True, timeout=_REPLY_SECONDS)
+        if not reply.ok:
+            raise SetupError(f"The server answered {reply.status_code}: {reply.text}")
+        return reply
+
+    def post(self, path: str, **body: Any) -> Any:
+        return self._send(path, body).json()
+
+    def stream(self, path: str, **body: Any) -> Iterator[Any]:
+        for line in self._send(path, body | {"stream": True}).iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))
