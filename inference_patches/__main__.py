@@ -1,0 +1,3 @@
+from inference_patches.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,55 @@
+"""The `inference-patches` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from inference_patches.errors import SetupError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="inference-patches", description="FP8 and NVFP4 inference on V100s, on stock vLLM."
+    )
+    parser.add_argument("--version", action="version", version=metadata.version(parser.prog))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, usage=usage)
+
+    command(
+        "serve",
+        "Serve MODEL, a folder or hub name, with the tested flags; without one, a small random "
+        "model. Other arguments go to `vllm serve`, and win over the defaults.",
+        usage="inference-patches serve [MODEL] [vLLM arguments]",
+    )
+    command("kernels", "List the installed sm_70 kernels. Needs no GPU.")
+    verify = command("verify", "Check the operators on every visible card, with no model.")
+    verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
+    bench = command("bench", "Time a suite on the first visible card, beside its peers.")
+    bench.add_argument("suite", metavar="SUITE", help="such as linear, gdn or token")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["serve"] and not {"-h", "--help"} & set(words):
+        # The rest is vLLM's to parse.
+        options = argparse.Namespace(command="serve", arguments=words[1:])
+    else:
+        options = _parser().parse_args(words)
+    try:
+        # Imported late: `kernels` and `--help` work without torch.
+        return int(importlib.import_module(f"{__name__}.{options.command}").run(options))
+    except SetupError as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        message = f"{options.command} needs {error.name}: install this package's `vllm` extra."
+    except KeyboardInterrupt:
+        return 130
+    print(f"inference-patches: {message}", file=sys.stderr)
+    return 2
