@@ -15,7 +15,8 @@ from inference_patches.runtime.devices import VOLTA
 
 
 def admit_platform() -> None:
-    if not (current_platform.is_cuda() or current_platform.is_cpu() and envs.ANY_DEVICE.is_on()):
+    has_gpu = current_platform.is_cuda() and torch.cuda.device_count()
+    if not (has_gpu or (current_platform.is_cpu() and envs.ANY_DEVICE.is_on())):
         raise SetupError(
             "vLLM finds no NVIDIA GPU. Check `nvidia-smi`, or set "
             f"{envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU."

@@ -56,10 +56,11 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
         return gdn_projection.weight_refusal(qkvz, ba, self.qkv_width)
 
     def _choose_projection(self, routes: Routes) -> str:
-        if reason := self._projection_refusal() if routes.fused_projection else _FLAG_OFF:
+        reason = self._projection_refusal() if routes.fused_projection else _FLAG_OFF
+        self.fused_projection = reason is None
+        if reason:
             return f"unfused ({reason})"
         gdn_projection.prepare(self.in_proj_qkvz.weight.device)
-        self.fused_projection = True
         return "fused"
 
     def _choose_norm(self, routes: Routes) -> str:

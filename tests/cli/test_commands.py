@@ -1,0 +1,101 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from inference_patches.cli import main
+from inference_patches.ops import linear
+from inference_patches.runtime import devices
+from inference_patches.suites import linear as linear_suite
+from inference_patches.suites.support import checks
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "gpus", list)
+
+
+def test_kernels_have_no_stack_and_no_spills_and_listing_them_needs_no_torch():
+    script = (
+        "import sys; sys.modules['torch'] = None; "
+        "from inference_patches.cli import main; sys.exit(main(['kernels']))"
+    )
+    table = subprocess.check_output([sys.executable, "-c", script], text=True)
+    rows = re.findall(r"^(\w+) +(\d+) +(\d+) +(\d+)$", table, re.MULTILINE)
+    assert {row[2:] for row in rows} == {("0", "0")}
+    for source in Path(__file__).parents[2].glob("csrc/sm70/*.cuh"):
+        assert any(row[0].startswith(source.stem) for row in rows)
+
+
+def test_verify_on_a_cpu_says_that_no_kernel_ran(no_gpu, capsys):
+    assert main(["verify"]) == 0
+    printed = capsys.readouterr().out
+    assert "linear:" in printed and "gdn:" in printed
+    assert " 0 faults" in printed and "no kernel ran" in printed
+
+
+@pytest.mark.parametrize("factor", [1.002, 0, torch.nan])
+def test_verify_fails_on_a_fault(no_gpu, monkeypatch, capsys, factor):
+    reference = linear.reference
+    monkeypatch.setattr(linear, "reference", lambda *arguments: reference(*arguments) * factor)
+    monkeypatch.setattr(linear_suite, "LAYERS", {})
+    assert main(["verify", "linear"]) == 1
+    assert "FAULT" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("value", [0, torch.nan])
+def test_a_self_check_of_nothing_fails(value):
+    nothing = torch.full((4, 4), value, dtype=torch.half)
+    assert not checks.same_bits("case", [nothing], [nothing]).passed
+    assert not checks.close_to_fp64("case", nothing, nothing.double(), 1.5).passed
+
+
+def test_a_written_guard_spoils_the_result():
+    out = checks.GuardedOutput(1, 4, torch.device("cpu"))
+    assert out.target().fill_(1).equal(out.result())
+    out.target().as_strided((5,), (1,)).fill_(1)
+    assert out.result().isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("words", "environment", "message"),
+    [
+        (["verify", "nope"], {}, "Choose from: gdn, linear."),
+        (["bench", "linear"], {}, "needs a GPU"),
+        (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
+        (["serve", "./no-such-model"], {}, "it has no config.json"),
+        (["serve"], {"VLLM_PLUGINS": "other"}, "Add inference_patches to"),
+        (["serve"], {"VLLM_PLUGINS": ""}, "Add inference_patches to"),
+        (["serve", "a/b"], {"VLLM_SM70_ANY_DEVICE": "2"}, "VLLM_SM70_ANY_DEVICE='2'"),
+    ],
+)
+def test_a_mistake_gets_one_line(words, environment, message):
+    result = subprocess.run(
+        [sys.executable, "-m", "inference_patches", *words],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert message in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.gpu
+def test_verify_on_a_gpu(capsys):
+    assert main(["verify"]) == 0
+    assert "0 faults, 0 skipped" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_bench_writes_its_json(tmp_path):
+    assert main(["bench", "gdn", "--json", str(tmp_path / "gdn.json")]) == 0
+    document = json.loads((tmp_path / "gdn.json").read_text())
+    assert list(document) == ["suite", "device", "kernel_hash", "rows"]
+    assert [list(row) for row in document["rows"]] == [
+        ["case", "ours_us", "unfused_us", "floor_us"]
+    ] * 2

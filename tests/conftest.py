@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from inference_patches import envs
+from inference_patches.checkpoints import shapes, writer
+from inference_patches.hosts.vllm.launch import LOOPBACK, SILENT
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="add the whole served matrix")
+
+
+def pytest_configure(config):
+    os.environ.update(SILENT | LOOPBACK)
+    for name in [name for name in os.environ if name.startswith(envs.PREFIX)]:
+        del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        elif item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="needs --full"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    """The references on a CPU and the kernels on a GPU, under the same tests."""
+    from inference_patches.ops import gated_norm, gdn_projection
+
+    device = torch.device(request.param)
+    gdn_projection.prepare(device)
+    gated_norm.prepare(device)
+    return device
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("any-name")
+    writer.write_checkpoint(folder, shapes.DEMO, seed=1)
+    return folder

@@ -1,0 +1,113 @@
+"""Real vLLM servers on the PyTorch references."""
+
+import contextlib
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from inference_patches import envs
+from inference_patches.hosts.vllm.launch import vllm_serve
+from inference_patches.hosts.vllm.server import Server
+from tests.oracles import model
+from tests.support import served
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
+
+
+@contextlib.contextmanager
+def start(command, folder, environment=()):
+    with Server([*map(str, command)], NO_GPU | dict(environment), folder / "log") as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="module")
+def one_rank(checkpoint, tmp_path_factory):
+    with start([*served.SERVE, checkpoint], tmp_path_factory.mktemp("tp1")) as server:
+        yield server
+
+
+def test_one_rank_agrees_with_transformers(one_rank, oracle):
+    (report,) = one_rank.route_reports()
+    assert served.PACKED in report and served.FUSED in report
+    assert served.worst_distance(one_rank, oracle) <= served.TOLERANCE
+
+
+def test_the_comparison_fails_with_b_and_a_swapped(one_rank, checkpoint):
+    swapped = model.load(checkpoint, swap_b_and_a=True)
+    assert min(served.distances(swapped, served.complete(one_rank, 40))) > 10 * served.TOLERANCE
+
+
+def test_chat_streams_what_it_answers_whole(one_rank):
+    whole = one_rank.post("/v1/chat/completions", **HELLO)["choices"][0]["message"]["content"]
+    events = list(one_rank.stream("/v1/chat/completions", **HELLO))
+    assert whole and len(events) > 2
+    assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == whole
+
+
+def test_an_image_request_agrees_with_transformers(one_rank, oracle, checkpoint):
+    assert served.image_distance(one_rank, oracle, checkpoint) <= served.TOLERANCE
+
+
+def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, tmp_path):
+    flags = {flag.name: "1" for flag in envs.FLAGS if flag is not envs.QUANT_LINEAR}
+    with start([*vllm_serve(), checkpoint, "-tp", "2"], tmp_path, flags) as server:
+        assert [served.FUSED in report for report in server.route_reports()] == [True] * 2
+        assert served.worst_distance(server, oracle) <= served.TOLERANCE
+        assert "Unknown vLLM environment variable" not in server.log()
+
+
+def test_with_no_model_it_serves_the_demo_and_ctrl_c_leaves_nothing(tmp_path):
+    command = [*served.SERVE, "--max-num-seqs", "1"]
+    with start(command, tmp_path, {"XDG_CACHE_HOME": str(tmp_path)}) as server:
+        for said in ("words are random", "PyTorch references", " vllm serve ", f"curl {server.url}"):
+            assert said in server.log()
+        reply = server.post("/v1/chat/completions", model="demo", **HELLO)
+        assert reply["usage"]["completion_tokens"] == 8
+
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        addresses = {
+            connection.laddr.ip
+            for process in [psutil.Process(server.process.pid), *family]
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == server.port
+        }
+        assert family and addresses == {"127.0.0.1"}
+        os.killpg(server.process.pid, signal.SIGINT)
+        server.process.wait(60)
+        deadline = time.monotonic() + 30
+        while (alive := list(filter(is_alive, family))) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        assert not alive
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.full
+def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(one_rank, checkpoint, oracle, tmp_path):
+    with start([*served.SERVE, checkpoint], tmp_path, served.GDN_FLAGS_OFF) as unfused:
+        assert unfused.route_reports()[0].count("3 unfused (its flag is off)") == 2
+        assert served.worst_distance(unfused, oracle) <= served.TOLERANCE
+        assert len({served.stream_digest(server) for server in (one_rank, unfused) * 3}) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("arguments", "ranks"),
+    [
+        (["-tp", "4"], 4),
+        (["--max-num-batched-tokens", "48", "--max-num-seqs", "4"], 1),
+    ],
+    ids=["four ranks", "chunked prefill"],
+)
+def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
+    with start([*served.SERVE, checkpoint, *arguments], tmp_path) as server:
+        assert [served.FUSED in report for report in server.route_reports()] == [True] * ranks
+        assert served.worst_distance(server, oracle) <= served.TOLERANCE

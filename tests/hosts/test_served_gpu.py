@@ -1,0 +1,112 @@
+"""Real vLLM servers on the kernels, in full CUDA graphs, taking a V100's code paths.
+
+Starts take minutes and little of the GPU, so all the servers start side by side.
+"""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from inference_patches.hosts.vllm.server import Server
+from tests.support import served
+from tests.support.checkpoints import with_draft_layer
+
+pytestmark = [pytest.mark.gpu, pytest.mark.full]
+
+STANDIN = Path(__file__).parents[1] / "standin"
+SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.02"]
+TEXT = [*SMALL, "--language-model-only"]
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+# Ranks, arguments and flags.
+CASES = {
+    "tp1": (1, SMALL, {}),
+    "tp1-unfused": (1, SMALL, served.GDN_FLAGS_OFF),
+    "tp4": (4, TEXT, {}),
+    "tp4-unfused": (4, TEXT, served.GDN_FLAGS_OFF),
+    "no-inductor": (1, [*TEXT, "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'], {}),
+    "speculation": (1, [*TEXT, "--speculative-config", json.dumps(MTP)], {}),
+    "lora": (1, [*TEXT, "--enable-lora"], {}),
+    # With no cache size given, vLLM profiles its graphs on a cache of two blocks.
+    "one-sequence": (
+        1,
+        ["--max-num-seqs=1", "--gpu-memory-utilization=0.5", "--num-gpu-blocks-override=256"],
+        {},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def servers(request, checkpoint, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("gpu")
+    with_draft = with_draft_layer(checkpoint, scratch / "with-draft")
+    selected = {
+        name
+        for item in request.session.items
+        if item.module is request.module
+        for name in item.callspec.params["names"]
+    }
+    with contextlib.ExitStack() as running:
+        started = {}
+        for name in sorted(selected):
+            ranks, arguments, flags = CASES[name]
+            environment = flags | {
+                "PYTHONPATH": os.pathsep.join([str(STANDIN), os.environ.get("PYTHONPATH", "")]),
+                "STANDIN_RANKS": str(ranks),
+                "VLLM_SM70_ANY_DEVICE": "0",
+                "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+                "OMP_NUM_THREADS": "1",
+                "TRITON_CACHE_DIR": str(scratch / "triton"),
+                # Their own, so that equal bits are not owed to one cached choice.
+                "TORCHINDUCTOR_CACHE_DIR": str(scratch / name / "inductor"),
+                "VLLM_CACHE_ROOT": str(scratch / name / "vllm"),
+            }
+            model = with_draft if name == "speculation" else checkpoint
+            command = [*served.SERVE, str(model), f"-tp={ranks}", *arguments]
+            command += ["--distributed-executor-backend=mp"] * (ranks > 1)
+            server = Server(command, environment, scratch / f"{name}.log")
+            started[name] = running.enter_context(server)
+        yield started
+
+
+@pytest.fixture
+def ready(servers, names):
+    return [servers[name].wait_until_ready() for name in names]
+
+
+def on(*groups):
+    return pytest.mark.parametrize("names", [group.split() for group in groups], ids=groups)
+
+
+@on("no-inductor", "tp1", "one-sequence", "tp4")
+def test_fused_route_agrees_with_transformers(names, ready, oracle):
+    (server,), ranks = ready, CASES[names[0]][0]
+    reports = server.route_reports()
+    print(*reports, sep="\n")
+    assert len(reports) == ranks
+    assert all(served.PACKED in r and served.FUSED in r and "V100" in r for r in reports)
+    assert re.search(r"Capturing CUDA graphs \(decode, FULL\): 100%", server.log())
+    assert "TRITON_ATTN" in server.log() and "warmup (T=" not in server.log()
+    assert served.worst_distance(server, oracle) <= served.TOLERANCE
+
+
+@on("tp1")
+def test_an_image_request_agrees_with_transformers(ready, oracle, checkpoint):
+    assert served.image_distance(ready[0], oracle, checkpoint) <= served.TOLERANCE
+
+
+@on("tp1 tp1-unfused", "tp4 tp4-unfused")
+def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(ready):
+    assert ready[1].route_reports()[0].count("3 unfused (its flag is off)") == 2
+    digests = [served.stream_digest(server) for server in ready * 3]
+    print(*digests, sep="\n")
+    assert len(set(digests)) == 1
+
+
+@on("speculation", "lora")
+def test_unfused_route_agrees_with_transformers(ready, oracle):
+    assert any("GDN projection: 3 unfused" in report for report in ready[0].route_reports())
+    assert served.worst_distance(ready[0], oracle) <= served.TOLERANCE

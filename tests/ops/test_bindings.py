@@ -1,0 +1,72 @@
+"""The native entry points refuse bad arguments themselves. The device is their last check."""
+
+import pytest
+import torch
+
+from inference_patches.formats.compressed_tensors import pack
+from inference_patches.ops.linear import native_weight
+from inference_patches.runtime import devices, native
+from tests.oracles.weights import random_stored
+
+
+def half(*size):
+    return torch.zeros(size, dtype=torch.half)
+
+
+def weight(format, rows):
+    return native_weight(pack(random_stored(format, rows, 32)))
+
+
+FP8, NVFP4 = weight("fp8", 8), weight("nvfp4", 8)
+VALID = {
+    "linear": {"x": half(2, 32), "weight": NVFP4, "out": half(2, 8)},
+    "dequantize": {"weight": FP8, "columns": 32, "workspace": half(256)},
+    "gdn_projection": {
+        "x": half(1, 32),
+        "qkvz": FP8,
+        "ba": weight("fp16", 4),
+        **{"qkv": half(1, 5), "z": half(1, 3), "b": half(1, 2), "a": half(1, 2)},
+    },
+    "gated_norm": {
+        **{"x": half(2, 64), "z": half(2, 64), "weight": half(64)},
+        **{"eps": 1e-6, "silu": True, "out": half(2, 64)},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("entry_point", "changes", "message"),
+    [
+        *((name, {}, "must be on a CUDA device") for name in VALID),
+        ("linear", {"x": half(2, 32).bfloat16()}, "x must have dtype float16"),
+        ("linear", {"x": half(32)}, r"x must have shape \[any, any\], not \[32\]"),
+        ("linear", {"x": half(0, 32)}, "x must have shape"),
+        ("linear", {"x": half(65, 32)}, "at most 64 rows"),
+        ("linear", {"x": half(2, 64)[:, :32]}, "x must be contiguous"),
+        ("linear", {"x": half(65)[1:].view(2, 32)}, "x must be aligned to 16 bytes"),
+        ("linear", {"x": half(2, 40)}, "multiple of 16"),
+        ("linear", {"x": half(2, 48)}, "weight codes must have shape"),
+        ("linear", {"out": half(2, 7)}, r"out must have shape \[2, 8\]"),
+        ("linear", {"weight": ("int4", *FP8[1:])}, "unknown weight format"),
+        ("linear", {"weight": (*NVFP4[:2], None, NVFP4[3])}, "must have group scales"),
+        ("linear", {"weight": (*NVFP4[:2], NVFP4[2][:1], NVFP4[3])}, "group scales must have"),
+        ("linear", {"weight": (*FP8[:3], FP8[3].half())}, "row scales must have dtype float32"),
+        ("dequantize", {"workspace": half(255)}, "workspace must hold 256 values"),
+        ("dequantize", {"workspace": half(256).float()}, "workspace must have dtype float16"),
+        ("dequantize", {"columns": -16}, "multiple of 16"),
+        ("gdn_projection", {"x": half(2, 32)}, r"x must have shape \[1, any\]"),
+        ("gdn_projection", {"qkvz": NVFP4}, "qkvz must be fp8"),
+        ("gdn_projection", {"qkv": half(1, 8)}, "leave rows of qkvz for z"),
+        ("gdn_projection", {"z": half(1, 2)}, r"z must have shape \[1, 3\]"),
+        ("gdn_projection", {"b": half(1, 3)}, "half of the rows"),
+        ("gdn_projection", {"a": half(1, 1)}, r"a must have shape \[1, 2\]"),
+        ("gated_norm", {"x": half(2, 96)}, "64, 128 or 256 wide"),
+        ("gated_norm", {"z": half(1, 64)}, "z must have shape"),
+        ("gated_norm", {"weight": half(64).float()}, "weight must have dtype"),
+        ("gated_norm", {"out": half(64, 2).T}, "out must be contiguous"),
+    ],
+)
+def test_refusal(entry_point, changes, message):
+    arguments = devices._marshal(tuple((VALID[entry_point] | changes).values()))
+    with pytest.raises(ValueError, match=message):
+        getattr(native.bindings(), entry_point)(*arguments, 0)

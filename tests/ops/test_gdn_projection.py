@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from inference_patches.formats.compressed_tensors import pack
+from inference_patches.ops import gdn_projection, linear
+from inference_patches.runtime import devices
+from tests.oracles.weights import dense, random_stored, roundings
+from tests.support.tensors import activations, poisoned, same_bits
+
+# Hidden size, and the widths of qkv, z and b.
+SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (40, 50, 50, 48)]
+
+
+def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
+    return (
+        random_stored(formats[0], qkv + z, hidden, device),
+        random_stored(formats[1], 2 * heads, hidden, device),
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("tokens", [1, 2, 9, 65])
+def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens):
+    hidden, *widths = (*shape, shape[-1])
+    stored = random_layer(*shape, device)
+    qkvz, ba = map(pack, stored)
+    x = activations(tokens, hidden, device)
+    outputs, guards = zip(*(poisoned(tokens, width, device) for width in widths), strict=True)
+    gdn_projection.project_into(outputs, x, qkvz, ba)
+
+    assert all(intact() for intact in guards)
+    joined = torch.cat(outputs, dim=1)
+    assert same_bits(joined, torch.cat((linear.linear(x, qkvz), linear.linear(x, ba)), dim=1))
+    exact = x.cpu().double() @ torch.cat([dense(weight) for weight in stored]).T
+    assert roundings(joined, exact) <= (1.5 if tokens <= 64 else 2.5)
+
+
+@pytest.mark.gpu
+def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch):
+    device = torch.device("cuda:0")
+    gdn_projection.prepare(device)
+    qkvz, ba = map(pack, random_layer(*SHAPES[0], device))
+    inputs = activations(500, 5120, device).split(1)
+    unfused = [torch.cat(gdn_projection.unfused(x, qkvz, ba, 2560), dim=1) for x in inputs]
+
+    launches, launch = [], devices.launch
+    monkeypatch.setattr(devices, "launch", lambda *args: (launches.append(args[0]), launch(*args)))
+    fused = [torch.cat(gdn_projection.gdn_projection(x, qkvz, ba, 2560), dim=1) for x in inputs]
+    assert launches == ["gdn_projection"] * len(inputs)
+    assert same_bits(torch.cat(fused), torch.cat(unfused))
+
+
+@pytest.mark.parametrize("formats", [("nvfp4", "fp16"), ("fp8", "fp8")])
+def test_other_formats_keep_the_unfused_route(device, formats):
+    qkvz, ba = map(pack, random_layer(64, 32, 16, 2, device, formats))
+    x = activations(1, 64, device)
+    assert "not fp8 and fp16" in gdn_projection.refusal(x, qkvz, ba, 32)
+    qkv, _, _, a = gdn_projection.gdn_projection(x, qkvz, ba, 32)
+    assert same_bits(qkv, linear.linear(x, qkvz)[:, :32])
+    assert same_bits(a, linear.linear(x, ba)[:, 2:])
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_opcheck_and_contiguous_outputs(device, tokens):
+    qkvz, ba = map(pack, random_layer(64, 32, 16, 2, device))
+    arguments = (torch.randn(tokens, 64).half().to(device), 32, *qkvz, *ba)
+    op = torch.ops.inference_patches.gdn_projection.default
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    assert [out.stride() for out in op(*arguments)] == [(32, 1), (16, 1), (2, 1), (2, 1)]

@@ -1,0 +1,206 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inference_patches.formats.compressed_tensors import pack
+from inference_patches.ops import linear
+from inference_patches.runtime import devices, workspace
+from tests.oracles.weights import dense, random_stored, roundings
+from tests.support.tensors import activations, poisoned, same_bits
+
+FORMATS = ["fp8", "nvfp4", "fp16"]
+# Round every dispatch threshold and tile edge.
+TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65]
+
+
+def limit(tokens):
+    return 1.5 if tokens <= 64 else 2.5
+
+
+def run(x, weight):
+    out, guards_intact = poisoned(len(x), weight.rows, x.device)
+    workspace.get(x.device)[: 1 << 21].fill_(torch.nan)
+    linear.linear_into(out, x, weight)
+    assert guards_intact()
+    return out
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(24, 5120), (4096, 48), (4120, 48), (4128, 48), (131, 16), (70, 4352), (37, 5136), (33, 17408)],
+)
+def test_agrees_with_fp64(device, format, rows, columns):
+    stored = random_stored(format, rows, columns, device)
+    weight, exact = pack(stored), dense(stored)
+    for tokens in TOKENS:
+        x = activations(tokens, columns, device)
+        assert roundings(run(x, weight), x.cpu().double() @ exact.T) <= limit(tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize(("rows", "columns"), [(4120, 5120), (5120, 1536), (5122, 8704), (150001, 64)])
+def test_blocks_that_take_several_quads(format, rows, columns):
+    device = torch.device("cuda:0")
+    linear.prepare(device)
+    stored = random_stored(format, rows, columns, device)
+    x = activations(1, columns, device)
+    assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 1.5
+
+
+@given(data=st.data())
+def test_an_admitted_call_never_raises(device, data):
+    format = data.draw(st.sampled_from(FORMATS))
+    rows, columns = data.draw(st.integers(1, 70)), data.draw(st.integers(1, 40))
+    columns *= 16 if format == "nvfp4" else data.draw(st.sampled_from([1, 8, 16]))
+    leading = data.draw(st.lists(st.integers(0, 9), max_size=3))
+    offset, step = data.draw(st.integers(0, 8)), data.draw(st.integers(1, 2))
+    stored = random_stored(format, rows, columns, device)
+    x = torch.randn(*leading, offset + step * columns, device=device).half()[..., offset::step]
+    assert linear.refusal(x, pack(stored)) is None
+    expected = x.cpu().double() @ dense(stored).T
+    torch.testing.assert_close(
+        linear.linear(x, pack(stored)).cpu().double(), expected, atol=2e-2, rtol=2e-3
+    )
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_large_sums_do_not_overflow(device, tokens):
+    stored = {
+        "weight_packed": torch.full((8, 2560), 0x77, dtype=torch.uint8, device=device),
+        "weight_scale": torch.full((8, 320), 448.0, device=device).to(torch.float8_e4m3fn),
+        "weight_global_scale": torch.tensor([1e5], device=device),
+    }
+    out = run(torch.full((tokens, 5120), 8.0, dtype=torch.half, device=device), pack(stored))
+    assert ((out - 5120 * 6 * 448 * 1e-5 * 8).abs() <= 1).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 16, 80])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_every_code_and_scale_is_exact(device, format, tokens):
+    finite = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8)
+    # Rolled, so that each value passes through every position of the packed words.
+    if format == "fp8":
+        codes = torch.stack([finite.roll(shift) for shift in range(16)], dim=1)
+        stored = {"weight": codes.view(torch.float8_e4m3fn), "weight_scale": torch.ones(1)}
+    else:
+        codes = torch.stack([torch.arange(16).roll(shift) for shift in range(16)]).repeat(254, 1)
+        stored = {
+            "weight_packed": (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8),
+            "weight_scale": finite.repeat_interleave(16)[:, None].view(torch.float8_e4m3fn),
+            "weight_global_scale": torch.ones(1),
+        }
+    weight = pack({name: tensor.to(device) for name, tensor in stored.items()})
+    one_hot = torch.eye(16, dtype=torch.half, device=device).repeat(5, 1)
+    out = torch.cat([run(x, weight) for x in one_hot.split(tokens)])
+    assert torch.equal(out.cpu().double(), dense(stored).T.repeat(5, 1))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_all_routes_agree_on_an_outlier_row(device, format):
+    stored = random_stored(format, 256, 1024, device)
+    outlier = torch.randn(1024).half()
+    outlier[::200] = 30000
+    exact = outlier.double() @ dense(stored).T
+    for tokens in TOKENS:
+        x = activations(tokens, 1024, device)
+        x[-1] = outlier
+        out = run(x, pack(stored))
+        assert roundings(out[-1], exact) <= limit(tokens)
+        assert (out[:-1].abs() < 50).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_weight_larger_than_the_workspace_takes_several_turns(device, format, monkeypatch):
+    monkeypatch.setattr(workspace, "WORKSPACE_BYTES", 70 * 256 * 2)
+    stored = random_stored(format, 203, 256, device)
+    x = activations(65, 256, device)
+    assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 2.5
+    assert workspace.get(device)[70 * 256 : 1 << 21].isnan().all()
+    assert torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
+
+
+def test_experts_stacked_along_n_are_views(device):
+    stored = random_stored("nvfp4", 3 * 40, 64, device)
+    x = activations(1, 64, device)
+    second = pack(stored).row_range(40, 80)
+    assert roundings(run(x, second), x.cpu().double() @ dense(stored)[40:80].T) <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, w: (x.bfloat16(), w), "not float16"),
+        (lambda x, w: (x[:, :30], w), "takes 32 inputs"),
+        (lambda x, w: (x, w._replace(format="int4")), "not a packed format"),
+        (lambda x, w: (x, w._replace(codes=w.codes[:1])), "not uint8 of shapes"),
+        (lambda x, w: (x, w._replace(group_scales=None)), "not uint8 of shapes"),
+        (lambda x, w: (x, w._replace(row_scales=w.row_scales.half())), "not a float32 vector"),
+    ],
+)
+def test_a_call_outside_the_contract_says_why(device, change, message):
+    x, weight = change(activations(2, 32, device), pack(random_stored("nvfp4", 8, 32, device)))
+    with pytest.raises(ValueError, match=message):
+        linear.linear(x, weight)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_opcheck(device, format, tokens):
+    arguments = (torch.randn(tokens, 64).half().to(device), *pack(random_stored(format, 10, 64, device)))
+    results = torch.library.opcheck(torch.ops.inference_patches.linear.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_compiled_for_prefill_it_still_decodes_with_the_decode_kernel(device, monkeypatch):
+    weight = pack(random_stored("nvfp4", 64, 256, device))
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append((graph, inputs))
+        return graph
+
+    prompt = activations(512, 256, device).clone()
+    torch.compiler.reset()
+    torch._dynamo.mark_dynamic(prompt, 0)
+    with torch.compiler.set_stance("default"):
+        torch.compile(lambda x: linear.linear(x, weight), backend=keep, fullgraph=True)(prompt)
+    ((graph, inputs),) = graphs
+
+    # As vLLM does: the one traced graph, with no guards.
+    token = activations(1, 256, device)
+    monkeypatch.setattr(linear, "_prefill", lambda *args: pytest.fail("took the prefill route"))
+    arguments = [token if i is prompt else i if torch.is_tensor(i) else 1 for i in inputs]
+    assert same_bits(graph(*arguments)[0], linear.linear(token, weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_in_a_batch_a_token_keeps_its_bits(format):
+    device = torch.device("cuda:0")
+    linear.prepare(device)
+    weight = pack(random_stored(format, 100, 1040, device))
+    x = activations(64, 1040, device)
+    whole = linear.linear(x, weight)
+    for start, stop in [(0, 2), (5, 13), (3, 20)]:
+        assert same_bits(linear.linear(x[start:stop], weight), whole[start:stop])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4, 70])
+def test_replays_in_a_cuda_graph(tokens):
+    device = torch.device("cuda:0")
+    linear.prepare(device)
+    weight = pack(random_stored("fp8", 100, 512, device))
+    x = activations(tokens, 512, device)
+    assert devices.is_aligned(x)
+    linear.linear(x, weight)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = linear.linear(x, weight)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert same_bits(out, linear.linear(x, weight))

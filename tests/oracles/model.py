@@ -1,0 +1,49 @@
+"""A checkpoint's dequantised weights in FP32 transformers."""
+
+import json
+from collections import defaultdict
+
+import torch
+from safetensors.torch import load_file
+from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+from tests.oracles.weights import dense
+
+
+def stored_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def dequantized_state(folder):
+    modules = defaultdict(dict)
+    for name, tensor in stored_tensors(folder).items():
+        module, part = name.rsplit(".", 1)
+        modules[module][part] = tensor
+    state = {}
+    for module, parts in modules.items():
+        if "weight_scale" in parts:
+            parts = {"weight": dense(parts)}
+        for part in parts.keys() - {"k_scale", "v_scale"}:
+            state[f"{module}.{part}"] = parts[part].float()
+    return state
+
+
+def load(folder, swap_b_and_a=False):
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    state = dequantized_state(folder)
+    if swap_b_and_a:
+        for b in [name for name in state if "in_proj_b" in name]:
+            a = b.replace("in_proj_b", "in_proj_a")
+            state[a], state[b] = state[b], state[a]
+    model = Qwen3_5ForConditionalGeneration(Qwen3_5Config(**config)).float().eval()
+    model.load_state_dict(state)
+    return model
+
+
+@torch.no_grad()
+def log_probabilities(model, token_ids, **inputs):
+    """Row i is the distribution of token i + 1."""
+    logits = model(input_ids=torch.tensor([token_ids]), use_cache=False, **inputs).logits
+    return logits[0].log_softmax(dim=-1)

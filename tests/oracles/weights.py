@@ -1,0 +1,55 @@
+"""compressed-tensors weights in FP64, from the formats' definitions."""
+
+import torch
+
+
+def _small_float(codes, exponent_bits, fraction_bits):
+    codes = codes.view(torch.uint8).long()
+    fraction = (codes % 2**fraction_bits).double() / 2**fraction_bits
+    exponent = (codes // 2**fraction_bits % 2**exponent_bits).double()
+    bias = 2 ** (exponent_bits - 1) - 1
+    magnitude = ((exponent > 0) + fraction) * 2 ** (exponent.clamp(min=1) - bias)
+    return magnitude * (1 - 2 * (codes >> (exponent_bits + fraction_bits)))
+
+
+def dense(stored):
+    """`stored` maps the last part of each tensor's name to the tensor."""
+    stored = {name: tensor.cpu() for name, tensor in stored.items()}
+    if "weight_packed" in stored:
+        nibbles = stored["weight_packed"]
+        values = torch.empty(len(nibbles), 2 * nibbles.shape[1], dtype=torch.float64)
+        values[:, 0::2] = _small_float(nibbles % 16, 2, 1)
+        values[:, 1::2] = _small_float(nibbles // 16, 2, 1)
+        scales = _small_float(stored["weight_scale"], 4, 3).repeat_interleave(16, dim=1)
+        return values * scales / stored["weight_global_scale"].double().reshape(-1, 1)
+    if "weight_scale" in stored:
+        return _small_float(stored["weight"], 4, 3) * stored["weight_scale"].double().reshape(-1, 1)
+    return stored["weight"].double()
+
+
+def random_stored(format, rows, columns, device="cpu"):
+    """Any finite code and scale, with a multiplier per row that keeps outputs near 1."""
+
+    def e4m3(*size):
+        codes = torch.randint(127, size) + 128 * torch.randint(2, size)
+        return codes.to(torch.uint8).view(torch.float8_e4m3fn)
+
+    gains = (0.5 + torch.rand(rows, 1)) / columns**0.5
+    if format == "fp16":
+        stored = {"weight": (torch.randn(rows, columns) * gains).half()}
+    elif format == "fp8":
+        stored = {"weight": e4m3(rows, columns), "weight_scale": gains / 100}
+    else:
+        stored = {
+            "weight_packed": torch.randint(256, (rows, columns // 2), dtype=torch.uint8),
+            "weight_scale": e4m3(rows, columns // 16),
+            "weight_global_scale": 300 / gains,
+        }
+    return {name: tensor.to(device) for name, tensor in stored.items()}
+
+
+def roundings(actual, exact):
+    """The RMS error, in units of that of rounding the exact result to FP16."""
+    assert actual.shape == exact.shape and actual.dtype == torch.float16
+    assert actual.isfinite().all() and exact.any()
+    return ((actual.cpu().double() - exact).norm() / (exact.half().double() - exact).norm()).item()

@@ -1,0 +1,85 @@
+"""A test-only vLLM plugin: with this folder on PYTHONPATH, one newer GPU passes for V100s.
+
+vLLM, torch and Triton then choose what they would on Volta. It shows code paths, never speed.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+SHARED_MEMORY = 96 * 1024
+SMS = 80
+
+
+def _constant(value):
+    return staticmethod(lambda *args, **kwargs: value)
+
+
+def _disguise_for_vllm_and_torch(platform):
+    from vllm.platforms.interface import DeviceCapability
+
+    platform.get_device_capability = _constant(DeviceCapability(7, 0))
+    platform.get_device_total_memory = _constant(32 * 2**30)
+    properties = torch._C._CudaDeviceProperties
+    properties.name = f"{torch.cuda.get_device_name()} as V100".replace("NVIDIA ", "")
+    properties.major, properties.minor, properties.multi_processor_count = 7, 0, SMS
+
+
+def _generate_volta_triton(real_architecture):
+    """Every Triton kernel must assemble for sm_70 too, and fit its shared memory."""
+    from triton.backends import nvidia
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.backends.nvidia.driver import CudaDriver
+    from triton.runtime import driver
+
+    os.environ["TRITON_PTXAS_PATH"] = str(Path(nvidia.__path__[0], "bin", "ptxas"))
+    CudaDriver.get_current_target = _constant(GPUTarget("cuda", 70, 32))
+    utilities = driver.active.utils
+    limits = utilities.get_device_properties(0) | {"max_shared_mem": SHARED_MEMORY}
+    utilities.get_device_properties = lambda index: limits
+    make_cubin = CUDABackend.make_cubin
+
+    def make_both(backend, ptx, metadata, options, architecture):
+        assert architecture == 70 and metadata["shared"] <= SHARED_MEMORY
+        cubins = [make_cubin(backend, ptx, metadata, options, a) for a in (70, real_architecture)]
+        return cubins[-1]
+
+    CUDABackend.make_cubin = make_both
+
+
+def _share_the_first_gpu(platform):
+    """NCCL refuses two ranks on a card, so gloo stands in. vLLM's IPC all-reduce stays."""
+    from unittest import mock
+
+    from vllm.distributed.device_communicators import custom_all_reduce
+    from vllm.v1.worker.gpu_worker import Worker
+
+    os.environ["VLLM_DISABLE_PYNCCL"] = "1"
+    platform.dist_backend = "gloo"
+    platform.is_fully_connected = _constant(True)
+    custom_all_reduce._can_p2p = lambda *ranks: True
+    init_device = Worker.init_device
+
+    def init_first_device(worker):
+        worker.local_rank = 0
+        ranks = worker.parallel_config.world_size
+        with mock.patch.object(torch.accelerator, "device_count", return_value=ranks):
+            init_device(worker)
+
+    Worker.init_device = init_first_device
+
+
+@functools.cache
+def register():
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    major, minor = torch.cuda.get_device_capability()
+    if (major, minor) != (7, 0):
+        _disguise_for_vllm_and_torch(platform)
+        _generate_volta_triton(10 * major + minor)
+    if torch.cuda.device_count() < int(os.environ.get("STANDIN_RANKS", "1")):
+        _share_the_first_gpu(platform)

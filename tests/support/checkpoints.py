@@ -1,0 +1,38 @@
+"""Altered copies of a checkpoint."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import save_file
+
+from tests.oracles import model as oracle
+
+LAYERS = "model.language_model.layers"
+
+
+def altered(source, folder, change):
+    """`change(tensors, config)` edits the two dictionaries in place."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    tensors = oracle.stored_tensors(source)
+    config = json.loads((source / "config.json").read_text())
+    change(tensors, config)
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def with_draft_layer(source, folder):
+    """A 16-bit MTP layer, whose names match the quantisation patterns as in published models."""
+
+    def add(tensors, config):
+        hidden = config["text_config"]["hidden_size"]
+        config["text_config"]["mtp_num_hidden_layers"] = 1
+        for name, tensor in oracle.dequantized_state(source).items():
+            if name.startswith(f"{LAYERS}.3."):
+                tensors[name.replace(f"{LAYERS}.3", "mtp.layers.0")] = tensor.bfloat16()
+        tensors["mtp.fc.weight"] = (torch.randn(hidden, 2 * hidden) / hidden**0.5).bfloat16()
+        for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+            tensors[f"mtp.{norm}.weight"] = torch.zeros(hidden, dtype=torch.bfloat16)
+
+    return altered(source, folder, add)

@@ -1,0 +1,116 @@
+"""Requests to a test server, and their comparison with the oracle."""
+
+import base64
+import hashlib
+import io
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+
+from tests.oracles import model as oracle
+
+SERVE = [sys.executable, "-m", "inference_patches", "serve"]
+TOLERANCE = 0.05
+FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
+PACKED = "linear: 3 fp16, 11 fp8"
+GDN_FLAGS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLIT": "0"}
+
+
+def complete(server, prompt_length, new_tokens=12):
+    """The tokens, and the top 20 log-probabilities of each but the first."""
+    prompt = random.Random(prompt_length).choices(range(900), k=prompt_length)
+    (choice,) = server.post(
+        "/v1/completions",
+        prompt=prompt,
+        max_tokens=new_tokens,
+        temperature=0,
+        ignore_eos=True,
+        logprobs=20,
+        prompt_logprobs=20,
+        return_token_ids=True,
+        return_tokens_as_token_ids=True,
+    )["choices"]
+    tops = [
+        {int(token): entry["logprob"] for token, entry in top.items()}
+        for top in choice["prompt_logprobs"][1:]
+    ] + [
+        {int(token.removeprefix("token_id:")): value for token, value in top.items()}
+        for top in choice["logprobs"]["top_logprobs"]
+    ]
+    assert len(tops) == prompt_length + new_tokens - 1 and all(len(top) >= 20 for top in tops)
+    return prompt + choice["token_ids"], tops
+
+
+def _distance(tops, expected):
+    differences = [
+        torch.tensor(list(top.values())) - row[list(top)]
+        for top, row in zip(tops, expected, strict=True)
+    ]
+    return torch.cat(differences).abs().max().item()
+
+
+def distances(model, completion):
+    """The largest error of a log-probability in prefill, and in decode."""
+    tokens, tops = completion
+    expected = oracle.log_probabilities(model, tokens[:-1])
+    return _distance(tops[:-11], expected[:-11]), _distance(tops[-11:], expected[-11:])
+
+
+def worst_distance(server, model):
+    """Over prompts that take each kernel, alone and then batched."""
+    completions = [complete(server, length) for length in (7, 40, 200)]
+    with ThreadPoolExecutor() as pool:
+        completions += pool.map(lambda length: complete(server, length), (5, 17, 90))
+    worst = torch.tensor([distances(model, completion) for completion in completions]).max().item()
+    print(f"largest log-probability error: {worst:.4f}")
+    return worst
+
+
+def image_distance(server, model, folder):
+    pixels = torch.randint(256, (64, 96, 3), dtype=torch.uint8).numpy()
+    image, png = Image.fromarray(pixels), io.BytesIO()
+    image.save(png, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    reply = server.post(
+        "/v1/chat/completions",
+        messages=[{"role": "user", "content": content}],
+        max_tokens=1,
+        logprobs=True,
+        top_logprobs=20,
+        return_token_ids=True,
+        return_tokens_as_token_ids=True,
+    )
+    top = {
+        int(entry["token"].removeprefix("token_id:")): entry["logprob"]
+        for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    }
+    tokens = reply["prompt_token_ids"]
+    is_image = torch.tensor([tokens]) == model.config.image_token_id
+    assert is_image.sum() == 6  # 64 x 96 pixels in patches of 32
+    inputs = AutoProcessor.from_pretrained(folder).image_processor(image, return_tensors="pt")
+    expected = oracle.log_probabilities(model, tokens, mm_token_type_ids=is_image.int(), **inputs)
+    return _distance([top], expected[-1:])
+
+
+def stream_digest(server):
+    """The SHA-256 of a seeded, sampled stream: its 256 tokens and their log-probabilities."""
+    events = server.stream(
+        "/v1/completions",
+        prompt=random.Random(0).choices(range(900), k=100),
+        max_tokens=256,
+        temperature=1.0,
+        seed=7,
+        ignore_eos=True,
+        logprobs=0,
+        return_token_ids=True,
+    )
+    choices = [event["choices"][0] for event in events]
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    values = [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
+    assert len(tokens) == len(values) == 256 and len(set(tokens)) > 50
+    return hashlib.sha256(repr((tokens, values)).encode()).hexdigest()

@@ -1,0 +1,26 @@
+import torch
+
+GUARD = 40
+
+
+def poisoned(rows, columns, device):
+    """A NaN output inside a NaN buffer, and a check that the surroundings stayed as they were."""
+    buffer = torch.full((rows * columns + 2 * GUARD,), torch.nan, dtype=torch.half, device=device)
+
+    def guards_intact():
+        return bool(buffer[:GUARD].isnan().all() and buffer[-GUARD:].isnan().all())
+
+    return buffer[GUARD:-GUARD].view(rows, columns), guards_intact
+
+
+def activations(rows, columns, device):
+    """Random rows, followed in memory by NaN that no kernel may read into a result."""
+    x, _ = poisoned(rows, columns, device)
+    return x.copy_(torch.randn(rows, columns))
+
+
+def same_bits(first, second):
+    assert first.isfinite().all() and first.any()
+    return first.shape == second.shape and torch.equal(
+        first.view(torch.int16), second.view(torch.int16)
+    )

@@ -1,0 +1,52 @@
+"""Imports run one way, and only hosts/ knows a host."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "inference_patches"
+LAYERS = [
+    {"errors", "__init__"},
+    {"envs"},
+    {"formats", "runtime"},
+    {"ops", "checkpoints"},
+    {"hosts"},
+    {"suites"},
+    {"cli"},
+    {"__main__"},
+]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+
+
+def height(part):
+    return next(index for index, layer in enumerate(LAYERS) if part in layer)
+
+
+@pytest.mark.parametrize("part", sorted(set().union(*LAYERS)))
+def test_imports_point_down(part):
+    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
+    assert files
+    for file in files:
+        for top, *rest in imports(file):
+            assert top not in ("vllm", "sglang") or part == "hosts", file
+            if top == "inference_patches":
+                assert rest[0] == part or height(rest[0]) < height(part), (file, rest)
+
+
+def test_every_part_has_a_layer():
+    parts = {path.stem for path in PACKAGE.iterdir()} - {"__pycache__"}
+    assert parts == set().union(*LAYERS)
+
+
+def test_the_oracles_import_nothing_of_ours():
+    tops = {name[0] for file in ROOT.glob("tests/oracles/*.py") for name in imports(file)}
+    assert "torch" in tops and not tops & {"inference_patches", "vllm"}
