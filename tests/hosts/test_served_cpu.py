@@ -13,6 +13,7 @@ from inference_patches.hosts.vllm.launch import vllm_serve
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model
 from tests.support import served
+from tests.support.checkpoints import unquantized
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
@@ -110,4 +111,14 @@ def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(one_rank, checkpoint, o
 def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
     with start([*served.SERVE, checkpoint, *arguments], tmp_path) as server:
         assert [served.FUSED in report for report in server.route_reports()] == [True] * ranks
+        assert served.worst_distance(server, oracle) <= served.TOLERANCE
+
+
+@pytest.mark.full
+def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
+    flags = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "1", "VLLM_SM70_ANY_DEVICE": "1"}
+    folder = unquantized(checkpoint, tmp_path / "model")
+    with start([*vllm_serve(), folder], tmp_path, flags) as server:
+        assert "3 one-pass | GDN projection: 3 unfused (its flag is off)" in server.log()
+        assert "workspace 0.0 MiB" in server.log()
         assert served.worst_distance(server, oracle) <= served.TOLERANCE

@@ -40,9 +40,30 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def servers(request, checkpoint, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("gpu")
-    with_draft = with_draft_layer(checkpoint, scratch / "with-draft")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("gpu")
+
+
+def start(name, model, caches, log):
+    ranks, arguments, flags = CASES[name]
+    environment = flags | {
+        "PYTHONPATH": os.pathsep.join([str(STANDIN), os.environ.get("PYTHONPATH", "")]),
+        "STANDIN_RANKS": str(ranks),
+        "VLLM_SM70_ANY_DEVICE": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "OMP_NUM_THREADS": "1",
+        "TRITON_CACHE_DIR": str(caches.with_name("triton")),
+        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+        "VLLM_CACHE_ROOT": str(caches / "vllm"),
+    }
+    command = [*served.SERVE, str(model), f"-tp={ranks}", *arguments]
+    return Server(command + ["--distributed-executor-backend=mp"] * (ranks > 1), environment, log)
+
+
+@pytest.fixture(scope="module")
+def servers(request, checkpoint, scratch):
+    """Each has compile caches of its own, so that equal bits are not owed to a cached choice."""
+    models = {"speculation": with_draft_layer(checkpoint, scratch / "with-draft")}
     selected = {
         name
         for item in request.session.items
@@ -50,26 +71,12 @@ def servers(request, checkpoint, tmp_path_factory):
         for name in item.callspec.params["names"]
     }
     with contextlib.ExitStack() as running:
-        started = {}
-        for name in sorted(selected):
-            ranks, arguments, flags = CASES[name]
-            environment = flags | {
-                "PYTHONPATH": os.pathsep.join([str(STANDIN), os.environ.get("PYTHONPATH", "")]),
-                "STANDIN_RANKS": str(ranks),
-                "VLLM_SM70_ANY_DEVICE": "0",
-                "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-                "OMP_NUM_THREADS": "1",
-                "TRITON_CACHE_DIR": str(scratch / "triton"),
-                # Their own, so that equal bits are not owed to one cached choice.
-                "TORCHINDUCTOR_CACHE_DIR": str(scratch / name / "inductor"),
-                "VLLM_CACHE_ROOT": str(scratch / name / "vllm"),
-            }
-            model = with_draft if name == "speculation" else checkpoint
-            command = [*served.SERVE, str(model), f"-tp={ranks}", *arguments]
-            command += ["--distributed-executor-backend=mp"] * (ranks > 1)
-            server = Server(command, environment, scratch / f"{name}.log")
-            started[name] = running.enter_context(server)
-        yield started
+        yield {
+            name: running.enter_context(
+                start(name, models.get(name, checkpoint), scratch / name, scratch / f"{name}.log")
+            )
+            for name in sorted(selected)
+        }
 
 
 @pytest.fixture
@@ -98,15 +105,29 @@ def test_an_image_request_agrees_with_transformers(ready, oracle, checkpoint):
     assert served.image_distance(ready[0], oracle, checkpoint) <= served.TOLERANCE
 
 
-@on("tp1 tp1-unfused", "tp4 tp4-unfused")
-def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(ready):
-    assert ready[1].route_reports()[0].count("3 unfused (its flag is off)") == 2
-    digests = [served.stream_digest(server) for server in ready * 3]
-    print(*digests, sep="\n")
-    assert len(set(digests)) == 1
+@on("tp1")
+def test_against_one_compile_cache_the_route_follows_the_flags(ready, checkpoint, scratch):
+    caches = scratch / "tp1"
+    with (
+        start("tp1-unfused", checkpoint, caches, scratch / "restart-unfused.log") as unfused,
+        start("tp1", checkpoint, caches, scratch / "restart.log") as fused,
+    ):
+        restarts = [server.wait_until_ready() for server in (unfused, fused)]
+        assert ["Directly load" in server.log() for server in restarts] == [False, True]
+        graphs = [file.read_text() for file in caches.rglob("computation_graph.py")]
+        assert sorted("inference_patches.gdn_projection" in graph for graph in graphs) == [False, True]
+        assert len({served.stream_digest(server) for server in ready + restarts}) == 1
 
 
 @on("speculation", "lora")
 def test_unfused_route_agrees_with_transformers(ready, oracle):
     assert any("GDN projection: 3 unfused" in report for report in ready[0].route_reports())
     assert served.worst_distance(ready[0], oracle) <= served.TOLERANCE
+
+
+@on("tp1 tp1-unfused", "tp4 tp4-unfused")
+def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(ready):
+    assert ready[1].route_reports()[0].count("3 unfused (its flag is off)") == 2
+    digests = [served.stream_digest(server) for server in ready * 3]
+    print(*digests, sep="\n")
+    assert len(set(digests)) == 1

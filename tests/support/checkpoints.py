@@ -36,3 +36,12 @@ def with_draft_layer(source, folder):
             tensors[f"mtp.{norm}.weight"] = torch.zeros(hidden, dtype=torch.bfloat16)
 
     return altered(source, folder, add)
+
+
+def unquantized(source, folder):
+    def dequantize(tensors, config):
+        del config["quantization_config"]
+        tensors.clear()
+        tensors |= {name: t.half() for name, t in oracle.dequantized_state(source).items()}
+
+    return altered(source, folder, dequantize)

@@ -12,7 +12,8 @@ int bytes_per_quad(const std::string& format) {
 }
 
 int whole_groups(int64_t columns) {
-  if (columns <= 0 || columns % kGroupSize) throw py::value_error("K must be a positive multiple of 16");
+  if (columns <= 0 || columns % kGroupSize)
+    throw py::value_error("K must be a positive multiple of 16");
   return columns / kGroupSize;
 }
 

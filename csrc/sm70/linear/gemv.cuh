@@ -30,8 +30,7 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const void* x_v
   __shared__ float partials[kMaxWarps][kGemvMaxQuads * kQuadRows];
   const unsigned thread = threadIdx.x, lane = thread % kWarpSize, warp = thread / kWarpSize;
   const int row = first * kQuadRows + thread;
-  // Loaded first: at the end, its latency would add to the kernel's.
-  const float row_scale = load_streaming(weight.row_scales + min(row, weight.rows - 1));
+  float row_scale = 0.0f;
   __builtin_assume(weight.groups > 0 && count > 0);
 
 #pragma unroll 1
@@ -42,6 +41,10 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const void* x_v
     Quad quad;
     quad.load(weight, first, group);
     const HalfGroup x_group = HalfGroup::load(x_values, group);
+    // With the first weights: before the loop or after it, this would be a trip to DRAM of its own.
+    if (pass_start + thread < count * kQuadRows) {
+      row_scale = load_streaming(weight.row_scales + min(row, weight.rows - 1));
+    }
     float2 x[HalfGroup::kPairs];
 #pragma unroll
     for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(live ? x_group.pair(i) : 0u);

@@ -53,6 +53,8 @@ __device__ __forceinline__ void mma_linear(const MmaArgs& args) {
     }
   }
 
+  const int row = first_row + lane;
+  const float row_scale = load_streaming(weight.row_scales + min(row, weight.rows - 1));
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
@@ -65,8 +67,6 @@ __device__ __forceinline__ void mma_linear(const MmaArgs& args) {
           scatter_sums<4>({rows[0][i], rows[1][i], rows[2][i], rows[3][i]}, lane);
     }
   }
-  const int row = first_row + lane;
-  const float scale = __ldg(weight.row_scales + min(row, weight.rows - 1)) * Quad::kScaledUndo;
   __syncthreads();
 
 #pragma unroll
@@ -77,7 +77,7 @@ __device__ __forceinline__ void mma_linear(const MmaArgs& args) {
     for (int other = 0; other < kMmaWarps; ++other) sum += partials[other][token][lane];
     if (row < weight.rows && first_token + token < args.tokens) {
       static_cast<__half*>(args.out)[size_t(first_token + token) * weight.rows + row] =
-          __float2half(sum * scale);
+          __float2half(sum * Quad::kScaledUndo * row_scale);
     }
   }
 }
