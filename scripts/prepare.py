@@ -62,7 +62,7 @@ def pip_install(*arguments: str) -> None:
 
 
 def main(extras: list[str]) -> None:
-    # An editable install lists the package's modules, so a new one needs it redone, as a kernel does.
+    # An editable install lists the package's modules, so a new module needs it redone too.
     sources = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", CONSTRAINTS]
     sources += [file for file in ROOT.glob("csrc/**/*") if file.is_file()]
     state = digest(sources, list(ROOT.glob("inference_patches/**/*.py")))

@@ -43,7 +43,9 @@ def test_installed_outside_the_checkout_it_serves(source, tmp_path):
         build = f"--config-settings=build-dir={tmp_path / 'build'}"
         subprocess.run([*pip, "wheel", "--no-deps", build, "-w", tmp_path, ROOT], check=True)
         (requirement,) = tmp_path.glob("*.whl")
-        tops = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(requirement).namelist()}
+        tops = {
+            name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(requirement).namelist()
+        }
         assert tops == {"inference_patches", "inference_patches_native"}
     subprocess.run([*pip, "install", requirement], check=True)
 
@@ -62,6 +64,7 @@ def test_installed_outside_the_checkout_it_serves(source, tmp_path):
         reply = server.wait_until_ready().post("/v1/completions", prompt="Hello", max_tokens=4)
         assert reply["usage"]["completion_tokens"] == 4
         assert served.FUSED in server.route_reports()[0]
-        assert str(site / "inference_patches_native") in Path(
-            f"/proc/{server.process.pid}/maps"
-        ).read_text()
+        assert (
+            str(site / "inference_patches_native")
+            in Path(f"/proc/{server.process.pid}/maps").read_text()
+        )

@@ -1,7 +1,5 @@
 #include "sm70/gdn_projection.h"
 
-#include <algorithm>
-
 #include "bindings/support/device.h"
 #include "bindings/support/weight.h"
 
@@ -27,8 +25,7 @@ void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_cap
 
   const std::string kernel = "gdn_projection_fp8";
   const int threads = qkvz.gemv_threads();
-  const int blocks =
-      qkvz.gemv_blocks(std::max(device.resident_blocks(kernel, threads) - ba.quads(), 1));
+  const int blocks = qkvz.gemv_blocks(device.resident_blocks(kernel, threads));
   device.launch(kernel, {ba.quads() + blocks}, threads, stream,
                 GdnProjectionArgs{{qkvz.packed(), qkv.data(), z.data(), int(qkv.size(1))},
                                   {ba.packed(), b.data(), a.data(), int(b.size(1))},

@@ -56,4 +56,4 @@ def write_tokenizer(folder: Path, size: int) -> dict[str, int]:
         "chat_template": _CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
-    return {token: tokenizer.token_to_id(token) for token in SPECIAL_TOKENS}
+    return {token: tokenizer.get_vocab()[token] for token in SPECIAL_TOKENS}

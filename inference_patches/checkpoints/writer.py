@@ -62,7 +62,7 @@ def write_checkpoint(
             tensors[module.replace("_proj", "_scale")] = torch.tensor([0.03], dtype=torch.bfloat16)
         return tensors
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     remaining = iter(model.state_dict().items())
     for number in itertools.count(1):
         tensors = {

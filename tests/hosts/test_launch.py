@@ -36,9 +36,12 @@ def test_elsewhere_it_admits_the_device_and_says_so(gpus, note):
     assert flags(command) == ROUTES | {"VLLM_SM70_ANY_DEVICE": "1"} and note in command.notes[0]
 
 
-def test_mixed_cards_need_a_choice():
-    with pytest.raises(SetupError, match="CUDA_VISIBLE_DEVICES"):
-        launch.plan("model", [], [V100, (6, 1)])
+@pytest.mark.parametrize(
+    ("gpus", "message"), [([V100, (6, 1)], "CUDA_VISIBLE_DEVICES"), ([(6, 0)], "V100 or newer")]
+)
+def test_older_cards_stop_the_start(gpus, message):
+    with pytest.raises(SetupError, match=message):
+        launch.plan("model", [], gpus)
 
 
 @pytest.mark.parametrize(

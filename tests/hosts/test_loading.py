@@ -102,7 +102,9 @@ def assert_rank_holds_its_slices(model, folder, ranks, rank):
     }
     for index in (0, 3):
         mlp = layers[index].mlp
-        expected[mlp.gate_up_proj] = rows(*(stored(f"{index}.mlp.{n}_proj") for n in ("gate", "up")))
+        expected[mlp.gate_up_proj] = rows(
+            *(stored(f"{index}.mlp.{n}_proj") for n in ("gate", "up"))
+        )
         expected[mlp.down_proj] = columns(f"{index}.mlp.down_proj")
     for layer, matrix in expected.items():
         torch.testing.assert_close(read_back(layer, matrix.shape[1]), matrix, rtol=6e-4, atol=1e-7)
@@ -258,7 +260,11 @@ class HostFusedNorm(torch.nn.Module):
 @pytest.mark.parametrize(
     ("change", "kind", "route"),
     [
-        (lambda g: setattr(g, "gqa_interleaved_layout", True), "GDN projection", "unfused (the row"),
+        (
+            lambda g: setattr(g, "gqa_interleaved_layout", True),
+            "GDN projection",
+            "unfused (the row",
+        ),
         (
             lambda g: setattr(g.in_proj_ba, "bias", torch.nn.Parameter(torch.ones(16))),
             "GDN projection",

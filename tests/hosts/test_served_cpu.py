@@ -64,7 +64,12 @@ def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, t
 def test_with_no_model_it_serves_the_demo_and_ctrl_c_leaves_nothing(tmp_path):
     command = [*served.SERVE, "--max-num-seqs", "1"]
     with start(command, tmp_path, {"XDG_CACHE_HOME": str(tmp_path)}) as server:
-        for said in ("words are random", "PyTorch references", " vllm serve ", f"curl {server.url}"):
+        for said in (
+            "words are random",
+            "PyTorch references",
+            " vllm serve ",
+            f"curl {server.url}",
+        ):
             assert said in server.log()
         reply = server.post("/v1/chat/completions", model="demo", **HELLO)
         assert reply["usage"]["completion_tokens"] == 8

@@ -115,14 +115,25 @@ def test_against_one_compile_cache_the_route_follows_the_flags(ready, checkpoint
         restarts = [server.wait_until_ready() for server in (unfused, fused)]
         assert ["Directly load" in server.log() for server in restarts] == [False, True]
         graphs = [file.read_text() for file in caches.rglob("computation_graph.py")]
-        assert sorted("inference_patches.gdn_projection" in graph for graph in graphs) == [False, True]
+        assert sorted("inference_patches.gdn_projection" in graph for graph in graphs) == [
+            False,
+            True,
+        ]
         assert len({served.stream_digest(server) for server in ready + restarts}) == 1
 
 
-@on("speculation", "lora")
-def test_unfused_route_agrees_with_transformers(ready, oracle):
-    assert any("GDN projection: 3 unfused" in report for report in ready[0].route_reports())
+@on("lora")
+def test_lora_keeps_the_unfused_route(ready, oracle):
+    assert "GDN projection: 3 unfused" in ready[0].route_reports()[0]
     assert served.worst_distance(ready[0], oracle) <= served.TOLERANCE
+
+
+@on("speculation")
+def test_speculation_keeps_the_unfused_route(ready, oracle):
+    assert any("GDN projection: 3 unfused" in report for report in ready[0].route_reports())
+    # Decode only: with MTP, stock vLLM's own log-probabilities of the prompt are wrong too.
+    _, decode = served.worst_distances(ready[0], oracle)
+    assert decode <= served.TOLERANCE
 
 
 @on("tp1 tp1-unfused", "tp4 tp4-unfused")

@@ -29,7 +29,16 @@ def run(x, weight):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("rows", "columns"),
-    [(24, 5120), (4096, 48), (4120, 48), (4128, 48), (131, 16), (70, 4352), (37, 5136), (33, 17408)],
+    [
+        (24, 5120),
+        (4096, 48),
+        (4120, 48),
+        (4128, 48),
+        (131, 16),
+        (70, 4352),
+        (37, 5136),
+        (33, 17408),
+    ],
 )
 def test_agrees_with_fp64(device, format, rows, columns):
     stored = random_stored(format, rows, columns, device)
@@ -41,7 +50,9 @@ def test_agrees_with_fp64(device, format, rows, columns):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
-@pytest.mark.parametrize(("rows", "columns"), [(4120, 5120), (5120, 1536), (5122, 8704), (150001, 64)])
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(4120, 5120), (5120, 1536), (5122, 8704), (16390, 5120), (300001, 64)]
+)
 def test_blocks_that_take_several_quads(format, rows, columns):
     device = torch.device("cuda:0")
     linear.prepare(device)
@@ -149,7 +160,10 @@ def test_a_call_outside_the_contract_says_why(device, change, message):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 5, 70])
 def test_opcheck(device, format, tokens):
-    arguments = (torch.randn(tokens, 64).half().to(device), *pack(random_stored(format, 10, 64, device)))
+    arguments = (
+        torch.randn(tokens, 64).half().to(device),
+        *pack(random_stored(format, 10, 64, device)),
+    )
     results = torch.library.opcheck(torch.ops.inference_patches.linear.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

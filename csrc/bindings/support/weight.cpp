@@ -53,8 +53,10 @@ int Weight::gemv_threads() const {
 }
 
 int Weight::gemv_blocks(int resident_blocks) const {
-  // One wave where it suffices. Beyond that, short blocks keep the last wave short.
+  // More blocks balance the SMs better, but each converts x anew, which weighs most on NVFP4.
+  const int blocks = resident_blocks * (format_ == "nvfp4" ? 1 : 3);
+  if (quads() <= blocks * kGemvMaxQuads) return std::min(quads(), blocks);
+  // Many waves in any case: short blocks keep the last one short.
   constexpr int kQuadsPerShortBlock = 3;
-  if (quads() <= resident_blocks * kGemvMaxQuads) return std::min(quads(), resident_blocks);
   return ceil_div(quads(), kQuadsPerShortBlock);
 }

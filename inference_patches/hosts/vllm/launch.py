@@ -94,6 +94,8 @@ def _tensor_parallel_size(model: str, options: dict[str, str], gpus: Sequence[Ca
 
 def plan(model: str, arguments: Sequence[str], gpus: Sequence[Capability]) -> Launch:
     """Whatever the user set, in `arguments` or the environment, wins over our defaults."""
+    if gpus and max(gpus) < VOLTA:
+        raise SetupError("The kernels need a V100 or newer, and every visible GPU is older.")
     options = given_options(arguments)
     defaults = {"--host": "127.0.0.1", "--dtype": "float16", "--max-model-len": "auto"}
     if "--tensor-parallel-size" not in options:
@@ -106,7 +108,7 @@ def plan(model: str, arguments: Sequence[str], gpus: Sequence[Capability]) -> La
             "references, slowly. No kernel runs."
         )
     elif VOLTA not in gpus:
-        notes.append("These GPUs are not V100s. The Volta kernels are right there, not fastest.")
+        notes.append("These GPUs are not V100s. The Volta kernels work here, but batches are slow.")
         defaults["--gdn-prefill-backend"] = "triton"  # Hopper's default needs nvcc
 
     several_machines = options.get("--distributed-executor-backend") == "ray" or any(

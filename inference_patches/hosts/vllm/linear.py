@@ -1,7 +1,7 @@
 """vLLM linear methods that load a checkpoint's tensors, pack them and run our linear."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -68,7 +68,7 @@ class Fp16Method(PackedMethod):
 
 
 class QuantizedMethod(PackedMethod):
-    parts: dict[str, Part]
+    parts: ClassVar[dict[str, Part]]
     unused_part: str  # the activations' scale: they stay FP16
 
     def __init_subclass__(cls) -> None:
@@ -172,17 +172,17 @@ class QuantizedMethod(PackedMethod):
 
 
 class Fp8ChannelMethod(QuantizedMethod):
-    parts = {"weight": Part(torch.float8_e4m3fn, 1), "weight_scale": Part(torch.float32)}
+    parts: ClassVar = {"weight": Part(torch.float8_e4m3fn, 1), "weight_scale": Part(torch.float32)}
     unused_part = "input_scale"
 
 
 class Fp8TensorMethod(QuantizedMethod):
-    parts = Fp8ChannelMethod.parts | {"weight_scale": Part(torch.float32, per_row=False)}
+    parts: ClassVar = Fp8ChannelMethod.parts | {"weight_scale": Part(torch.float32, per_row=False)}
     unused_part = "input_scale"
 
 
 class Nvfp4Method(QuantizedMethod):
-    parts = {
+    parts: ClassVar = {
         "weight_packed": Part(torch.uint8, 2),
         "weight_scale": Part(torch.float8_e4m3fn, GROUP),
         "weight_global_scale": Part(torch.float32, per_row=False),

@@ -37,7 +37,7 @@ class PackedTensorsConfig(CompressedTensorsConfig):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Seeing a scheme, vLLM forces an FP8 cache, which its attention cannot read on Volta.
-        self.stored_kv_scheme: dict[str, Any] | None = self.kv_cache_scheme  # type: ignore[has-type]
+        self.stored_kv_scheme: dict[str, Any] | None = self.kv_cache_scheme
         self.kv_cache_scheme: dict[str, Any] | None = None
         if self.stored_kv_scheme:
             logger.info("The checkpoint has a kv_cache_scheme; --kv-cache-dtype alone decides.")

@@ -84,6 +84,6 @@ class Server:
         return self._send(path, body).json()
 
     def stream(self, path: str, **body: Any) -> Iterator[Any]:
-        for line in self._send(path, body | {"stream": True}).iter_lines(chunk_size=None):
+        for line in self._send(path, body | {"stream": True}).iter_lines():
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))

@@ -1,6 +1,7 @@
 """Kernel times from CUDA graph replays, over enough distinct weights to keep L2 cold."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ Call = Callable[[], object]
 _ROTATION_BYTES = 600e6
 _MAX_CALLS = 200
 _REPLAYS = 25
+# Replays just after gigabytes were allocated and freed are up to a sixth slower.
+_SETTLING_SECONDS = 0.3
 
 
 @dataclass
@@ -30,6 +33,10 @@ def microseconds_per_call(make_call: Callable[[], Call], weight_bytes: int) -> f
     with torch.cuda.graph(graph):
         for call in calls:
             call()
+    settled = time.monotonic() + _SETTLING_SECONDS
+    while time.monotonic() < settled:
+        graph.replay()
+        torch.cuda.synchronize()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     for event in events:
         graph.replay()
