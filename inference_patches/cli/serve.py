@@ -39,7 +39,8 @@ def run(options: Namespace) -> int:
     launch.require_plugin()
     model, arguments = split_model(options.arguments)
     if model is None:
-        print("No MODEL given: serving a small Qwen3.8-shaped one. Its words are random.")
+        print("No MODEL before the options: serving a small Qwen3.8-shaped one.")
+        print("Its words are random.")
         model = str(demo_checkpoint())
         if "--served-model-name" not in given_options(arguments):
             arguments += ["--served-model-name", "demo"]
