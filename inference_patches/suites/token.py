@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 1024, 256, 3
 _SERVER_BYTES = 10 << 30
+_STEADY_SPREAD = 0.01
 # Attention and GDN prefill are what a V100 gets, on every card and for every contender.
 _ARGUMENTS = (
     "--dtype=float16",
@@ -112,6 +113,16 @@ def bench(device: torch.device) -> Report:
                     notes += servers["ours"].route_reports()
                     notes.append(_memory_note(servers["ours"], checkpoint))
 
-    notes += [f"{name}: {', '.join(f'{t:.0f}' for t in runs)} µs" for name, runs in times.items()]
+    return summarize(times, notes)
+
+
+def summarize(times: dict[str, list[float]], notes: list[str]) -> Report:
     medians = {f"{name}_us": round(statistics.median(runs), 1) for name, runs in times.items()}
-    return Report([{"case": "1 client", **medians}], notes)
+    lines = [f"{name}: {', '.join(f'{t:.0f}' for t in runs)} µs" for name, runs in times.items()]
+    spread = max(max(runs) / min(runs) - 1 for runs in times.values())
+    if spread > _STEADY_SPREAD:
+        lines.append(
+            f"Runs of one server differ by {spread:.1%}, so smaller differences between servers "
+            "mean nothing. The CPU may be busy, or too slow to keep this GPU fed."
+        )
+    return Report([{"case": "1 client", **medians}], notes + lines)

@@ -7,6 +7,8 @@ import pytest
 # In a process of its own: pinning lasts, and importing vLLM's GDN kernels fixes its platform.
 PREFILL_WITHOUT_TIMING = """
 import torch
+from tests.standin import v100_standin
+v100_standin.register()
 from triton.runtime.autotuner import Autotuner
 from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
 from inference_patches.hosts.vllm.tuning import pin_gdn_prefill
@@ -49,7 +51,7 @@ assert all(hasattr(inductor, option) for option in ours)
         pytest.param(PREFILL_WITHOUT_TIMING, id="prefill times nothing", marks=pytest.mark.gpu),
     ],
 )
-def test_pins(script):
-    environment = os.environ | {"VLLM_SM70_ANY_DEVICE": "1"}
+def test_pins(script, tmp_path):
+    environment = os.environ | {"VLLM_SM70_ANY_DEVICE": "1", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
