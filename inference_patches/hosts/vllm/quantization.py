@@ -101,6 +101,6 @@ class QuantizableLMHead(ParallelLMHead):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         config = get_current_vllm_config().quant_config
-        if isinstance(config, PackedTensorsConfig):
+        if isinstance(config, PackedTensorsConfig) and call.arguments.get("quant_config") is None:
             call.arguments["quant_config"] = config
         super().__init__(*call.args, **call.kwargs)
