@@ -25,6 +25,16 @@ def start(command, folder, environment=()):
         yield server.wait_until_ready()
 
 
+def listening_addresses(server):
+    parent = psutil.Process(server.process.pid)
+    return {
+        connection.laddr.ip
+        for process in [parent, *parent.children(recursive=True)]
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+
+
 @pytest.fixture(scope="module")
 def one_rank(checkpoint, tmp_path_factory):
     with start([*served.SERVE, checkpoint], tmp_path_factory.mktemp("tp1")) as server:
@@ -59,6 +69,7 @@ def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, t
         assert [served.FUSED in report for report in server.route_reports()] == [True] * 2
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
         assert "Unknown vLLM environment variable" not in server.log()
+        assert listening_addresses(server) == {"127.0.0.1"}
 
 
 def test_with_no_model_it_serves_the_demo_and_ctrl_c_leaves_nothing(tmp_path):
@@ -75,13 +86,7 @@ def test_with_no_model_it_serves_the_demo_and_ctrl_c_leaves_nothing(tmp_path):
         assert reply["usage"]["completion_tokens"] == 8
 
         family = psutil.Process(server.process.pid).children(recursive=True)
-        addresses = {
-            connection.laddr.ip
-            for process in [psutil.Process(server.process.pid), *family]
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == server.port
-        }
-        assert family and addresses == {"127.0.0.1"}
+        assert family and listening_addresses(server) == {"127.0.0.1"}
         os.killpg(server.process.pid, signal.SIGINT)
         server.process.wait(60)
         deadline = time.monotonic() + 30

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission, report, tuning, v0_19
+from inference_patches.hosts.vllm import admission, loopback, report, tuning, v0_19
 from inference_patches.hosts.vllm.quantization import PackedTensorsConfig, QuantizableLMHead
 from inference_patches.runtime import native
 
@@ -27,6 +27,7 @@ def install(routes: Routes) -> None:
     for operator in filter(needed.get, needed):
         native.require(operator)
     admission.admit_platform()
+    loopback.confine_rendezvous()
 
     # Code inside custom ops is not traced, so the compile cache would not see it change.
     build = f"{metadata.version('inference-patches')}+{native.kernel_hash()}"

@@ -31,7 +31,7 @@ class Server:
     """Starts at once, so that several can load side by side. Leaving its `with` block ends it."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        self.port = port = _free_port()
+        port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._log = log
         self._session = requests.Session()

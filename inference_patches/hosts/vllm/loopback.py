@@ -1,0 +1,18 @@
+"""Keeps the ranks' rendezvous off the network when they meet on loopback."""
+
+import importlib
+import socket
+from typing import Any
+
+from torch.distributed import TCPStore
+
+
+def _store(*args: Any, **options: Any) -> TCPStore:
+    if options.get("is_master") and options.get("host_name") == "127.0.0.1":
+        options["master_listen_fd"] = socket.create_server(("127.0.0.1", options["port"])).detach()
+    return TCPStore(*args, **options)
+
+
+def confine_rendezvous() -> None:
+    """torch's store has no authentication, and listens everywhere whatever address it is given."""
+    vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _store
