@@ -1,5 +1,6 @@
 """Writes a Qwen3.8-shaped checkpoint of random weights, with no download."""
 
+import copy
 import itertools
 import json
 import re
@@ -41,7 +42,7 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     config = configs.model_config(shape, write_tokenizer(folder, shape.vocabulary))
     with torch.device("meta"):
-        model = Qwen3_5ForConditionalGeneration(Qwen3_5Config(**json.loads(json.dumps(config))))
+        model = Qwen3_5ForConditionalGeneration(Qwen3_5Config(**copy.deepcopy(config)))
 
     patterns = configs.format_patterns(shape)
     formats = {

@@ -33,7 +33,7 @@ def refusal(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: in
     """Why this call cannot be one launch, or None if it can."""
     if x.ndim != 2 or len(x) != 1:
         return "the fused kernel takes one token"
-    return weight_refusal(qkvz, ba, qkv_width) or linear.refusal(x, qkvz)
+    return weight_refusal(qkvz, ba, qkv_width) or linear.input_refusal(x, qkvz)
 
 
 def _widths(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> list[int]:

@@ -31,7 +31,7 @@ def weight_refusal(weight: PackedWeight) -> str | None:
     return None if _chunk_rows(weight) else f"K={weight.columns} does not fit the workspace"
 
 
-def _input_refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
+def input_refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
     if x.dtype != torch.float16:
         return f"x is {x.dtype}, not float16"
     if x.ndim == 0 or x.shape[-1] != weight.columns:
@@ -42,7 +42,7 @@ def _input_refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
 
 
 def refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
-    return weight_refusal(weight) or _input_refusal(x, weight)
+    return weight_refusal(weight) or input_refusal(x, weight)
 
 
 def reference(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:

@@ -22,7 +22,7 @@ _RANKS = {
     "Flash-Next TP4": (2560, 4, 12),
     "small": (272, 1, 3),
 }
-_NORM_DRAWS = 200  # another order of summation changes about one value in 5,000
+_NORM_DRAWS = 200  # another order of summation would change only a rare value
 
 
 def _widths(key_heads: int, value_heads: int) -> list[int]:

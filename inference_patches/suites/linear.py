@@ -59,11 +59,12 @@ def _check_every_code(device: torch.device) -> Iterator[Check]:
             "weight_global_scale": one,
         },
     }
+    x = torch.eye(16, dtype=torch.float16, device=device).repeat(5, 1)
     for name, stored in cases.items():
-        x = torch.eye(16, dtype=torch.float16, device=device).repeat(5, 1)
+        weight = pack(stored)
         exact = (x.double() @ exact_weight(stored).T).half() + 0  # + 0 turns -0 into 0
         for tokens in (1, 16, len(x)):
-            out = torch.cat([linear.linear(rows, pack(stored)) for rows in x.split(tokens)])
+            out = torch.cat([linear.linear(rows, weight) for rows in x.split(tokens)])
             yield same_bits(f"{name} M={tokens}", [out + 0], [exact])
 
 

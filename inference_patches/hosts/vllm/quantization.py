@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -88,11 +89,15 @@ class PackedTensorsConfig(CompressedTensorsConfig):
                 return scheme
         return None
 
+    @functools.cached_property  # reads every shard's header, over the network for a hub name
+    def _stored_tensors(self) -> set[str]:
+        model = get_current_vllm_config().model_config
+        return set(get_safetensors_params_metadata(model.model, revision=model.revision))
+
     def _draft_is_quantized(self, prefix: str) -> bool:
         # Patterns written for the model's layers also match the draft's, which are mostly 16-bit.
-        model = get_current_vllm_config().model_config
-        tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
-        return any(f"{name}.weight_scale" in tensors for name in self._stored_names(prefix))
+        names = self._stored_names(prefix)
+        return any(f"{name}.weight_scale" in self._stored_tensors for name in names)
 
 
 class QuantizableLMHead(ParallelLMHead):
