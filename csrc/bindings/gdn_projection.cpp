@@ -8,7 +8,8 @@ namespace {
 void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_capsules,
                     const WeightCapsules& ba_capsules, const py::capsule& qkv_capsule,
                     const py::capsule& z_capsule, const py::capsule& b_capsule,
-                    const py::capsule& a_capsule, uintptr_t stream) {
+                    const py::capsule& a_capsule, const py::capsule& cleared_capsule,
+                    uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {1, Tensor::kAnySize});
   const Weight qkvz(qkvz_capsules, "qkvz", x.size(1)), ba(ba_capsules, "ba", x.size(1));
   if (qkvz.format() != "fp8" || ba.format() != "fp16") {
@@ -20,8 +21,9 @@ void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_cap
   if (2 * b.size(1) != ba.rows()) b.refuse("take half of the rows of ba");
   const Tensor z(z_capsule, "z", kFloat16, {1, qkvz.rows() - qkv.size(1)}, 2);
   const Tensor a(a_capsule, "a", kFloat16, {1, b.size(1)}, 2);
+  const Tensor cleared(cleared_capsule, "cleared", kFloat16, {1, z.size(1)}, 2);
   const Device& device =
-      Device::at(Tensor::common_device(ba.with(qkvz.with({&x, &qkv, &z, &b, &a}))));
+      Device::at(Tensor::common_device(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, &cleared}))));
 
   const std::string kernel = "gdn_projection_fp8";
   const int threads = qkvz.gemv_threads();
@@ -31,7 +33,8 @@ void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_cap
                                   {ba.packed(), b.data(), a.data(), int(b.size(1))},
                                   qkvz.share(blocks),
                                   ba.quads(),
-                                  x.data()});
+                                  x.data(),
+                                  cleared.data()});
 }
 
 const Binding binding([](py::module_& module) { module.def("gdn_projection", &gdn_projection); });

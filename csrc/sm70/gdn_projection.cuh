@@ -21,6 +21,11 @@ extern "C" __global__ __launch_bounds__(kGemvMaxThreads,
   if (block < args.ba_blocks) {
     // One quad a block: with no loop around it, the wider FP16 quad costs no extra registers.
     gemv<Fp16Quad>(args.ba.weight, args.x, block, 1, SplitStore{args.ba});
+    // These few blocks finish first, so here the host's fill costs neither a launch nor time.
+    for (int i = block * blockDim.x + threadIdx.x; i < args.qkvz.weight.rows - args.qkvz.split;
+         i += args.ba_blocks * blockDim.x) {
+      static_cast<unsigned short*>(args.cleared)[i] = 0;
+    }
   } else {
     gemv_share<Fp8Quad>(args.qkvz.weight, args.x, args.qkvz_share, block - args.ba_blocks,
                         SplitStore{args.qkvz});

@@ -17,4 +17,5 @@ struct GdnProjectionArgs {
   QuadShare qkvz_share;
   int ba_blocks;
   const void* x;
+  void* cleared;  // as wide as z
 };

@@ -1,4 +1,7 @@
-"""A GDN layer's input projections: x to contiguous qkv, z, b and a, bit-equal to `unfused`."""
+"""A GDN layer's input projections: x to contiguous qkv, z, b and a, bit-equal to `unfused`.
+
+The same launch clears the buffer that the layer's recurrence will write.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +12,7 @@ from inference_patches.formats.packed import PackedWeight
 from inference_patches.ops import library, linear
 from inference_patches.runtime import devices
 
-Outputs = tuple[torch.Tensor, ...]  # qkv, z, b and a, each [tokens, width]
+Outputs = tuple[torch.Tensor, ...]  # qkv, z, b, a and zeros of z's shape, each [tokens, width]
 
 
 def prepare(device: torch.device) -> None:
@@ -41,12 +44,10 @@ def _widths(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> list[int]:
 
 
 def unfused(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> Outputs:
-    """Two linears, and views of their results. On a CPU this is the reference."""
+    """Two linears, views of their results, and a fill. On a CPU this is the reference."""
     widths = _widths(qkvz, ba, qkv_width)
-    return (
-        *linear.linear(x, qkvz).split(widths[:2], dim=-1),
-        *linear.linear(x, ba).split(widths[2:], dim=-1),
-    )
+    qkv, z = linear.linear(x, qkvz).split(widths[:2], dim=-1)
+    return qkv, z, *linear.linear(x, ba).split(widths[2:], dim=-1), torch.zeros_like(z)
 
 
 def project_into(
@@ -68,7 +69,7 @@ def _weights(fields: Sequence[Any]) -> tuple[PackedWeight, PackedWeight]:
 
 def _allocate(x: torch.Tensor, qkv_width: int, *fields: Any) -> Outputs:
     widths = _widths(*_weights(fields), qkv_width)
-    return tuple(x.new_empty((*x.shape[:-1], width)) for width in widths)
+    return tuple(x.new_empty((*x.shape[:-1], width)) for width in (*widths, widths[1]))
 
 
 def _run(x: torch.Tensor, qkv_width: int, *fields: Any) -> Outputs:
@@ -79,7 +80,7 @@ def _run(x: torch.Tensor, qkv_width: int, *fields: Any) -> Outputs:
 
 _op = library.define(
     f"gdn_projection(Tensor x, int qkv_width, {library.weight_schema('qkvz_')}, "
-    f"{library.weight_schema('ba_')}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{library.weight_schema('ba_')}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _allocate,
 )

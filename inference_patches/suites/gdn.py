@@ -41,12 +41,13 @@ def _check_projection(rank: str, device: torch.device) -> Iterator[Check]:
     for tokens in (1, 3):
         case = f"projection {rank} M={tokens}"
         x = random_activations(tokens, hidden, device)
-        outputs = [GuardedOutput(tokens, width, device) for width in widths]
+        outputs = [GuardedOutput(tokens, width, device) for width in (*widths, widths[1])]
         gdn_projection.project_into([output.target() for output in outputs], x, qkvz, ba)
-        results = [output.result() for output in outputs]
+        *results, zeros = (output.result() for output in outputs)
         yield close_to_fp64(case, torch.cat(results, dim=1), x.double() @ exact.T, 1.5)
         unfused = gdn_projection.unfused(x, qkvz, ba, widths[0])
-        yield same_bits(f"{case} = unfused", results, unfused)
+        fused = torch.cat((*results, zeros), dim=1)
+        yield same_bits(f"{case} = unfused", [fused], [torch.cat(unfused, dim=1)])
 
 
 def _norm_inputs(rows: int, width: int, device: torch.device) -> list[torch.Tensor]:

@@ -26,6 +26,7 @@ VALID = {
         "qkvz": FP8,
         "ba": weight("fp16", 4),
         **{"qkv": half(1, 5), "z": half(1, 3), "b": half(1, 2), "a": half(1, 2)},
+        "cleared": half(1, 3),
     },
     "gated_norm": {
         **{"x": half(2, 64), "z": half(2, 64), "weight": half(64)},
@@ -60,6 +61,7 @@ VALID = {
         ("gdn_projection", {"z": half(1, 2)}, r"z must have shape \[1, 3\]"),
         ("gdn_projection", {"b": half(1, 3)}, "half of the rows"),
         ("gdn_projection", {"a": half(1, 1)}, r"a must have shape \[1, 2\]"),
+        ("gdn_projection", {"cleared": half(1, 2)}, r"cleared must have shape \[1, 3\]"),
         ("gated_norm", {"x": half(2, 96)}, "64, 128 or 256 wide"),
         ("gated_norm", {"z": half(1, 64)}, "z must have shape"),
         ("gated_norm", {"weight": half(64).float()}, "weight must have dtype"),

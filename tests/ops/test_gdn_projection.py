@@ -21,7 +21,7 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("tokens", [1, 2, 9, 65])
 def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens):
-    hidden, *widths = (*shape, shape[-1])
+    hidden, *widths = (*shape, shape[3], shape[2])
     stored = random_layer(*shape, device)
     qkvz, ba = map(pack, stored)
     x = activations(tokens, hidden, device)
@@ -29,7 +29,8 @@ def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, token
     gdn_projection.project_into(outputs, x, qkvz, ba)
 
     assert all(intact() for intact in guards)
-    joined = torch.cat(outputs, dim=1)
+    assert not outputs[4].view(torch.int16).any()
+    joined = torch.cat(outputs[:4], dim=1)
     assert same_bits(joined, torch.cat((linear.linear(x, qkvz), linear.linear(x, ba)), dim=1))
     exact = x.cpu().double() @ torch.cat([dense(weight) for weight in stored]).T
     assert roundings(joined, exact) <= (1.5 if tokens <= 64 else 2.5)
@@ -55,7 +56,7 @@ def test_other_formats_keep_the_unfused_route(device, formats):
     qkvz, ba = map(pack, random_layer(64, 32, 16, 2, device, formats))
     x = activations(1, 64, device)
     assert "not fp8 and fp16" in gdn_projection.refusal(x, qkvz, ba, 32)
-    qkv, _, _, a = gdn_projection.gdn_projection(x, qkvz, ba, 32)
+    qkv, _, _, a, _ = gdn_projection.gdn_projection(x, qkvz, ba, 32)
     assert same_bits(qkv, linear.linear(x, qkvz)[:, :32])
     assert same_bits(a, linear.linear(x, ba)[:, 2:])
 
@@ -66,4 +67,4 @@ def test_opcheck_and_contiguous_outputs(device, tokens):
     arguments = (torch.randn(tokens, 64).half().to(device), 32, *qkvz, *ba)
     op = torch.ops.inference_patches.gdn_projection.default
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-    assert [out.stride() for out in op(*arguments)] == [(32, 1), (16, 1), (2, 1), (2, 1)]
+    assert [out.stride() for out in op(*arguments)] == [(32, 1), (16, 1), (2, 1), (2, 1), (16, 1)]

@@ -80,14 +80,14 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
         if not self.fused_projection:
             super().forward(hidden_states, output)
             return
-        qkv, z, b, a = gdn_projection.gdn_projection(
+        qkv, z, b, a, zeros = gdn_projection.gdn_projection(
             hidden_states,
             packed_weight(self.in_proj_qkvz),
             packed_weight(self.in_proj_ba),
             self.qkv_width,
         )
         # Zeros, because the recurrence leaves the rows that pad a graph's batch unwritten.
-        heads = torch.zeros_like(z).unflatten(1, (-1, self.head_v_dim))
+        heads = zeros.unflatten(1, (-1, self.head_v_dim))
         torch.ops.vllm.gdn_attention_core(qkv, b, a, heads, self.prefix)
         normed = self.norm(heads.flatten(0, 1), z.view(-1, self.head_v_dim))
         output[: z.shape[0]] = self.out_proj(normed.view_as(z))[0]
