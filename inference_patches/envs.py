@@ -40,11 +40,15 @@ GDN_QPN8_BA_SPLIT = Flag(
     "VLLM_SM70_GDN_QPN8_BA_SPLIT",
     "Project one token's qkv, z, b and a in one launch. Implies the linears; needs the norm.",
 )
+HC_FUSED = Flag(
+    "VLLM_SM70_HC_FUSED",
+    "Run Flash-Next's hyper-connections on the fused kernels during decode, sharded over ranks.",
+)
 ANY_DEVICE = Flag(
     "VLLM_SM70_ANY_DEVICE",
-    "Admit a GPU newer than Volta, or run the PyTorch references on a CPU, in FP16.",
+    "Admit a GPU newer than Volta, or run the PyTorch references on a CPU.",
 )
-FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, ANY_DEVICE)
+FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, HC_FUSED, ANY_DEVICE)
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,15 @@ class Routes:
     linear: bool
     one_pass_norm: bool
     fused_projection: bool
+    hyper_connection: bool = False
+
+    @property
+    def in_fp16(self) -> bool:
+        """Whether any route that takes FP16 alone is on."""
+        return self.linear or self.one_pass_norm
 
     def __bool__(self) -> bool:
-        return self.linear or self.one_pass_norm
+        return self.in_fp16 or self.hyper_connection
 
 
 def requested_routes() -> Routes:
@@ -67,7 +77,7 @@ def requested_routes() -> Routes:
         raise SetupError(
             f"{GDN_QPN8_BA_SPLIT.name}=1 needs {GDN_RMSNORM_ONEPASS.name}=1: set both, or neither."
         )
-    return Routes(linear=linear or fused, one_pass_norm=norm, fused_projection=fused)
+    return Routes(linear or fused, norm, fused, hyper_connection=HC_FUSED.is_on())
 
 
 def stray_flag_warnings() -> list[str]:

@@ -7,3 +7,7 @@ class SetupError(RuntimeError):
 
 class CheckpointError(SetupError):
     """A checkpoint cannot be served as it is. The message names the file or tensor."""
+
+
+class PeerError(RuntimeError):
+    """A rank did not arrive at an exchange. The message names it."""

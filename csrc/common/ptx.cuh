@@ -22,6 +22,36 @@ __device__ __forceinline__ float load_streaming(const float* address) {
   return __uint_as_float(load_streaming(reinterpret_cast<const unsigned*>(address)));
 }
 
+// Does not wait, and neither does the end of the kernel.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+// Volatile accesses are relaxed at system scope: they pass L1, and another GPU sees them. PTX
+// makes each element of a vector indivisible, so these have two of 8 bytes.
+__device__ __forceinline__ uint4 load_volatile(const void* address) {
+  unsigned long long low, high;
+  asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(low), "=l"(high)
+               : "l"(address)
+               : "memory");
+  return {unsigned(low), unsigned(low >> 32), unsigned(high), unsigned(high >> 32)};
+}
+
+__device__ __forceinline__ void store_volatile(void* address, const uint4& value) {
+  asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};"
+               :
+               : "l"(address), "l"(1ull * value.y << 32 | value.x),
+                 "l"(1ull * value.w << 32 | value.z)
+               : "memory");
+}
+
+__device__ __forceinline__ unsigned long long nanoseconds() {
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Four independent 8x8x4 products, one per quad pair (lanes 4q..4q+3 and 4q+16..4q+19). A lane
 // gives four K values of one row of `a` and of one column of `b`, as two FP16 pairs each.
 __device__ __forceinline__ void mma_m8n8k4(float (&sums)[8], unsigned a0, unsigned a1, unsigned b0,

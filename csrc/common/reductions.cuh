@@ -1,7 +1,8 @@
-// Warp reductions, each with one fixed order.
+// Reductions, each with one fixed order.
 #pragma once
 
 #include "common/ptx.cuh"
+#include "common/warp.h"
 
 // Every lane gets the sum over the lanes whose index differs in the bits below 2 * kFirstMask.
 template <int kFirstMask>
@@ -21,4 +22,15 @@ __device__ __forceinline__ float scatter_sums(const float (&v)[4], int lane) {
   const float b =
       (upper ? v[3] : v[1]) + __shfl_xor_sync(kAllLanes, upper ? v[1] : v[3], 2 * kMask);
   return (odd ? b : a) + __shfl_xor_sync(kAllLanes, odd ? a : b, kMask);
+}
+
+// The two halves of a block's sum, with a __syncthreads() between them.
+__device__ __forceinline__ void leave_warp_sum(float* partials, float value) {
+  value = butterfly_sum<kWarpSize / 2>(value);
+  if (threadIdx.x % kWarpSize == 0) partials[threadIdx.x / kWarpSize] = value;
+}
+
+__device__ __forceinline__ float sum_of_warps(const float* partials) {
+  const int lane = threadIdx.x % kWarpSize;
+  return butterfly_sum<kWarpSize / 2>(lane * kWarpSize < blockDim.x ? partials[lane] : 0.0f);
 }

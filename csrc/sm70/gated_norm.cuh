@@ -2,6 +2,7 @@
 //
 // Every operation, approximate ones included, and the order of the sum are those of vLLM's Triton
 // kernel when it takes one row a program. Only the loads move: all three are issued first.
+#include "common/activations.cuh"
 #include "common/half_pairs.cuh"
 #include "common/reductions.cuh"
 #include "common/warp.h"
@@ -13,9 +14,8 @@ struct alignas(4 * kPairs) LaneValues {
 };
 
 __device__ __forceinline__ float gate(float z, bool silu) {
-  constexpr float kLog2E = 1.44269504f;
-  const float sigmoid = divide_full(1.0f, exp2_approx((0.0f - z) * kLog2E) + 1.0f);
-  return silu ? sigmoid * z : sigmoid;
+  const float opening = sigmoid(z);
+  return silu ? opening * z : opening;
 }
 
 template <int kWidth>

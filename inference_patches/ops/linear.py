@@ -58,7 +58,7 @@ def as_kernel_input(x: torch.Tensor) -> torch.Tensor:
     rows = x.reshape(-1, x.shape[-1])
     if padding := -rows.shape[1] % packed.GROUP:
         rows = pad(rows, (0, padding))
-    return rows if devices.is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
+    return devices.aligned(rows)
 
 
 def _dequantized(weight: PackedWeight) -> torch.Tensor:

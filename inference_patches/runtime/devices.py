@@ -1,6 +1,7 @@
 """Which cards there are, and loading and launching kernels on them."""
 
 import functools
+from operator import attrgetter
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -56,7 +57,12 @@ def _marshal(argument: object) -> object:
 def launch(entry_point: str, device: torch.device, *arguments: object) -> None:
     """Call a native entry point on the device's current stream."""
     stream = torch._C._cuda_getCurrentRawStream(device.index)
-    getattr(native.bindings(), entry_point)(*map(_marshal, arguments), stream)
+    attrgetter(entry_point)(native.bindings())(*map(_marshal, arguments), stream)
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or if a kernel cannot read it as it is, a copy."""
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The cases of `verify` and `bench`.
 
-A suite is a module here with `verify(device)`, `bench(device)` or both.
+A suite is a module or package here with `verify(device)`, `bench(device)` or both.
 """
 
 import importlib
@@ -13,7 +13,7 @@ from inference_patches.errors import SetupError
 
 def find(command: str, suite: str | None) -> dict[str, Callable[..., Any]]:
     """The named suite's function for the command, or every suite's, by suite name."""
-    names = [found.name for found in pkgutil.iter_modules(__path__) if not found.ispkg]
+    names = [found.name for found in pkgutil.iter_modules(__path__)]
     modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
     offered = {name: getattr(m, command) for name, m in modules.items() if hasattr(m, command)}
     if suite is None:

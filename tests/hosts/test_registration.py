@@ -127,3 +127,22 @@ def test_another_vllm_version_is_refused(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: "0.20.0")
     with pytest.raises(SetupError, match=r"needs vLLM 0\.19\.1, not 0\.20\.0"):
         plugin.require_tested_version()
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "message"),
+    [
+        ("0.19.1", {}, "HC_FUSED=1 needs vLLM 0.35.0, and vLLM 0.19.1 has no hyper-connection"),
+        ("0.36.0", {}, "vLLM 0.36.0 is untested"),
+        ("0.35.0", LINEAR, "needs vLLM 0.19.1, not 0.35.0"),
+    ],
+)
+def test_a_route_that_the_host_lacks_stops_the_start(version, flags, message):
+    result = load_plugins(
+        flags | {"VLLM_SM70_HC_FUSED": "1"},
+        before=f"""
+        from inference_patches.hosts import vllm as plugin
+        plugin.installed_version = lambda: {version!r}
+        """,
+    )
+    assert result.returncode == 1 and message in result.stdout

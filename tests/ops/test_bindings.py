@@ -1,5 +1,7 @@
 """The native entry points refuse bad arguments themselves. The device is their last check."""
 
+from operator import attrgetter
+
 import pytest
 import torch
 
@@ -32,6 +34,26 @@ VALID = {
         **{"x": half(2, 64), "z": half(2, 64), "weight": half(64)},
         **{"eps": 1e-6, "silu": True, "out": half(2, 64)},
     },
+    "hc.combine": {
+        "state": half(2, 64),
+        "output": half(2, 16),
+        "injection": None,
+        "combined": half(2, 64),
+    },
+    "hc.norm": {
+        **{"state": half(2, 64), "output": half(2, 16), "injection": half(2, 4)},
+        **{"weight": half(64), "eps": 1e-6, "down": half(12, 64), "lowrank": 8},
+        **{"combined": half(2, 64), "normed": half(2, 64), "peers": None},
+    },
+    "hc.down": {
+        **{"normed": half(2, 64), "down": half(12, 64), "up": half(64, 8)},
+        **{"lowrank": half(2, 8), "injection": half(2, 4), "peers": None},
+    },
+    "hc.up": {
+        **{"lowrank": half(2, 8), "normed": half(2, 64), "up": half(64, 8)},
+        **{"mixed": half(2, 16), "peers": None},
+    },
+    "sum2": {"a": half(3, 8), "b": half(3, 8), "out": half(3, 8), "peers": None},
 }
 
 
@@ -66,9 +88,24 @@ VALID = {
         ("gated_norm", {"z": half(1, 64)}, "z must have shape"),
         ("gated_norm", {"weight": half(64).float()}, "weight must have dtype"),
         ("gated_norm", {"out": half(64, 2).T}, "out must be contiguous"),
+        ("hc.combine", {"state": half(2, 64).float()}, "float16 or bfloat16"),
+        ("hc.combine", {"state": half(9, 64)}, "at most 8 rows"),
+        ("hc.combine", {"state": half(2, 48)}, "4 streams of a multiple of 8"),
+        ("hc.combine", {"output": half(2, 16).bfloat16()}, "block_output must have dtype float16"),
+        ("hc.norm", {"combined": None}, "must be given together"),
+        ("hc.norm", {"injection": half(1, 4)}, "injection must have shape"),
+        ("hc.norm", {"weight": half(32)}, "as wide as one stream or as all"),
+        ("hc.norm", {"lowrank": 16}, "down must have the low rank's rows"),
+        ("hc.norm", {"lowrank": -8}, "the low rank must be"),
+        ("hc.down", {"injection": None}, "if and only if"),
+        ("hc.down", {"lowrank": half(2, 7)}, r"lowrank must have shape \[2, 8\]"),
+        ("hc.up", {"lowrank": half(2, 328)}, "up to 320"),
+        ("hc.up", {"mixed": half(2, 8)}, "mixed must have shape"),
+        ("sum2", {"a": half(4097, 8)}, "at most 4096 units"),
+        ("sum2", {"out": half(2, 8)}, "out must have shape"),
     ],
 )
 def test_refusal(entry_point, changes, message):
     arguments = devices._marshal(tuple((VALID[entry_point] | changes).values()))
     with pytest.raises(ValueError, match=message):
-        getattr(native.bindings(), entry_point)(*arguments, 0)
+        attrgetter(entry_point)(native.bindings())(*arguments, 0)

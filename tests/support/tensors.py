@@ -3,9 +3,9 @@ import torch
 GUARD = 40
 
 
-def poisoned(rows, columns, device):
+def poisoned(rows, columns, device, dtype=torch.half):
     """A NaN output inside a NaN buffer, and a check that the surroundings stayed as they were."""
-    buffer = torch.full((rows * columns + 2 * GUARD,), torch.nan, dtype=torch.half, device=device)
+    buffer = torch.full((rows * columns + 2 * GUARD,), torch.nan, dtype=dtype, device=device)
 
     def guards_intact():
         return bool(buffer[:GUARD].isnan().all() and buffer[-GUARD:].isnan().all())

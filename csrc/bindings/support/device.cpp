@@ -9,8 +9,10 @@
 
 namespace {
 
-constexpr int kSmCountAttribute = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-constexpr int kMajorAttribute = 75;    // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+constexpr int kSmCountAttribute = 16;      // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+constexpr int kL2BytesAttribute = 38;      // CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+constexpr int kMajorAttribute = 75;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+constexpr unsigned kEnablePeerAccess = 1;  // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 template <class... Args>
 auto driver_function(const char* name) {
@@ -45,6 +47,17 @@ class CurrentContext {
   }
 };
 
+// Ignores failure: at exit the driver may be gone already, and the memory with it.
+auto releaser(const char* name, void* context) {
+  return [release = driver_function<void*>(name), context](void* address) {
+    try {
+      const CurrentContext current(context);
+      release(address);
+    } catch (const std::runtime_error&) {
+    }
+  };
+}
+
 const Binding binding([](py::module_& module) {
   module.def("capability_major", [](int device) { return Device::at(device).capability_major(); });
   module.def("load_kernels",
@@ -68,7 +81,29 @@ Device::Device(int index) {
   DRIVER("cuDeviceGet", &handle, index);
   DRIVER("cuDevicePrimaryCtxRetain", &context_, handle);
   DRIVER("cuDeviceGetAttribute", &sm_count_, kSmCountAttribute, handle);
+  DRIVER("cuDeviceGetAttribute", &l2_bytes_, kL2BytesAttribute, handle);
   DRIVER("cuDeviceGetAttribute", &capability_major_, kMajorAttribute, handle);
+}
+
+std::shared_ptr<void> Device::allocate(size_t bytes) const {
+  const CurrentContext current(context_);
+  void* address;
+  DRIVER("cuMemAlloc_v2", &address, bytes);
+  return {address, releaser("cuMemFree_v2", context_)};
+}
+
+IpcHandle Device::share(void* allocation) const {
+  const CurrentContext current(context_);
+  IpcHandle handle;
+  DRIVER("cuIpcGetMemHandle", &handle, allocation);
+  return handle;
+}
+
+std::shared_ptr<void> Device::map(const IpcHandle& handle) const {
+  const CurrentContext current(context_);
+  void* address;
+  DRIVER("cuIpcOpenMemHandle_v2", &address, handle, kEnablePeerAccess);
+  return {address, releaser("cuIpcCloseMemHandle", context_)};
 }
 
 void Device::load(const std::string& image, const std::vector<std::string>& kernels) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -11,11 +12,22 @@ struct Grid {
   int64_t x, y = 1;
 };
 
+struct IpcHandle {
+  char bytes[64];
+};
+
 class Device {
  public:
   static Device& at(int index);
 
   int capability_major() const { return capability_major_; }
+  int sm_count() const { return sm_count_; }
+  int l2_bytes() const { return l2_bytes_; }
+
+  // Straight from the driver: torch's expandable segments cannot be shared through IPC.
+  std::shared_ptr<void> allocate(size_t bytes) const;
+  IpcHandle share(void* allocation) const;
+  std::shared_ptr<void> map(const IpcHandle& handle) const;
 
   // `image` is a cubin or PTX that defines `kernels`.
   void load(const std::string& image, const std::vector<std::string>& kernels);
@@ -36,6 +48,6 @@ class Device {
                    void* args) const;
 
   void* context_;
-  int sm_count_, capability_major_;
+  int sm_count_, l2_bytes_, capability_major_;
   std::unordered_map<std::string, void*> functions_;
 };

@@ -28,13 +28,30 @@ std::string describe(const Sizes& sizes) {
 
 }  // namespace
 
-Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
-               std::initializer_list<int64_t> shape, int alignment)
+Tensor::Tensor(const py::capsule& capsule, std::string name)
     : fields_(capsule.get_pointer<Fields>()), name_(std::move(name)) {
   if (!capsule.name() || std::strcmp(capsule.name(), "dltensor")) refuse("be a DLPack capsule");
-  if (fields_->code != dtype.code || fields_->bits != dtype.bits || fields_->lanes != 1) {
-    refuse(std::string("have dtype ") + dtype.name);
+}
+
+bool Tensor::has(DType dtype) const {
+  return fields_->code == dtype.code && fields_->bits == dtype.bits && fields_->lanes == 1;
+}
+
+DType Tensor::dtype_among(const py::capsule& capsule, const std::string& name,
+                          std::initializer_list<DType> choices) {
+  const Tensor tensor(capsule, name);
+  std::string names;
+  for (const DType dtype : choices) {
+    if (tensor.has(dtype)) return dtype;
+    names += (names.empty() ? "" : " or ") + std::string(dtype.name);
   }
+  tensor.refuse("have dtype " + names);
+}
+
+Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
+               std::initializer_list<int64_t> shape, int alignment)
+    : Tensor(capsule, std::move(name)) {
+  if (!has(dtype)) refuse(std::string("have dtype ") + dtype.name);
 
   bool fits = fields_->axes == int(shape.size());
   for (int axis = 0; fits && axis < fields_->axes; ++axis) {
@@ -62,6 +79,7 @@ void* Tensor::data() const { return fields_->data + fields_->byte_offset; }
 int Tensor::common_device(const std::vector<const Tensor*>& tensors) {
   const Tensor& first = *tensors.front();
   for (const Tensor* tensor : tensors) {
+    if (!tensor) continue;
     if (tensor->fields_->device_type != kCudaDevice) tensor->refuse("be on a CUDA device");
     if (tensor->fields_->device_index != first.fields_->device_index) {
       tensor->refuse("be on the same device as " + first.name_);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "bindings/support/binding.h"
@@ -14,6 +15,7 @@ struct DType {
 
 constexpr DType kUint8{1, 8, "uint8"}, kInt32{0, 32, "int32"};
 constexpr DType kFloat16{2, 16, "float16"}, kFloat32{2, 32, "float32"};
+constexpr DType kBfloat16{4, 16, "bfloat16"};
 
 class Tensor {
  public:
@@ -23,18 +25,41 @@ class Tensor {
   Tensor(const py::capsule& capsule, std::string name, DType dtype,
          std::initializer_list<int64_t> shape, int alignment = 16);
 
+  // The one of `choices` that the capsule holds.
+  static DType dtype_among(const py::capsule& capsule, const std::string& name,
+                           std::initializer_list<DType> choices);
+
   int64_t size(int axis) const;
   void* data() const;
 
-  // The index of the CUDA device that holds all of `tensors`.
+  // The index of the CUDA device that holds all of `tensors`. Null stands for an absent one.
   static int common_device(const std::vector<const Tensor*>& tensors);
 
   [[noreturn]] void refuse(const std::string& requirement) const;
 
  private:
   struct Fields;
+
+  Tensor(const py::capsule& capsule, std::string name);
+  bool has(DType dtype) const;
+
   const Fields* fields_;
   std::string name_;
+};
+
+// A tensor that the caller may leave out.
+class OptionalTensor {
+ public:
+  OptionalTensor(const std::optional<py::capsule>& capsule, std::string name, DType dtype,
+                 std::initializer_list<int64_t> shape, int alignment = 16) {
+    if (capsule) tensor_.emplace(*capsule, std::move(name), dtype, shape, alignment);
+  }
+
+  const Tensor* get() const { return tensor_ ? &*tensor_ : nullptr; }
+  void* data() const { return tensor_ ? tensor_->data() : nullptr; }
+
+ private:
+  std::optional<Tensor> tensor_;
 };
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {

@@ -12,6 +12,7 @@ from inference_patches.errors import SetupError
 
 PLUGIN_NAME = "inference_patches"
 TESTED_VERSION = "0.19.1"
+HC_VERSION = "0.35.0"  # has Flash-Next, but no code for a V100
 
 logger = logging.getLogger("vllm.inference_patches")  # under vLLM's handler and level
 
@@ -31,14 +32,31 @@ def fork_notice() -> str | None:
     return None
 
 
+def installed_version() -> str | None:
+    try:
+        return metadata.version("vllm").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def require_tested_version() -> None:
     cure = "Install this package with its `vllm` extra."
-    try:
-        version = metadata.version("vllm")
-    except metadata.PackageNotFoundError:
-        raise SetupError(f"vLLM is not installed. {cure}") from None
-    if version.partition("+")[0] != TESTED_VERSION:
-        raise SetupError(f"inference-patches needs vLLM {TESTED_VERSION}, not {version}. {cure}")
+    if (version := installed_version()) is None:
+        raise SetupError(f"vLLM is not installed. {cure}")
+    if version != TESTED_VERSION:
+        raise SetupError(
+            f"inference-patches needs vLLM {TESTED_VERSION}, not {version}, for `serve` and for "
+            f"every route but {envs.HC_FUSED.name}. {cure}"
+        )
+
+
+def _require_hc_version() -> None:
+    if (version := installed_version()) != HC_VERSION:
+        cause = "has no hyper-connection models" if version == TESTED_VERSION else "is untested"
+        raise SetupError(
+            f"{envs.HC_FUSED.name}=1 needs vLLM {HC_VERSION}, and vLLM {version} {cause}. "
+            f"Unset the flag, or install vllm=={HC_VERSION}."
+        )
 
 
 def register() -> None:
@@ -57,7 +75,10 @@ def register() -> None:
     environment_variables.update({flag.name: flag.is_on for flag in envs.FLAGS})
     envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
     if routes := envs.requested_routes():
-        require_tested_version()
+        if routes.hyper_connection:
+            _require_hc_version()
+        if routes.in_fp16:
+            require_tested_version()
         from inference_patches.hosts.vllm import hooks
 
         hooks.install(routes)
@@ -66,6 +87,8 @@ def register() -> None:
 def reference_platform() -> str | None:
     """Name our CPU platform, if it is allowed and vLLM finds no GPU."""
     if not envs.ANY_DEVICE.is_set() or fork_notice() or not envs.ANY_DEVICE.is_on():
+        return None
+    if installed_version() != TESTED_VERSION:
         return None
 
     import torch

@@ -14,14 +14,14 @@ from inference_patches.hosts.vllm import logger
 from inference_patches.runtime.devices import VOLTA
 
 
-def admit_platform() -> None:
+def admit_platform(routes: envs.Routes) -> None:
     has_gpu = current_platform.is_cuda() and torch.cuda.device_count()
     if not (has_gpu or (current_platform.is_cpu() and envs.ANY_DEVICE.is_on())):
+        references = f", or set {envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU"
         raise SetupError(
-            "vLLM finds no NVIDIA GPU. Check `nvidia-smi`, or set "
-            f"{envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU."
+            f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{references * routes.in_fp16}."
         )
-    if envs.ANY_DEVICE.is_on():
+    if routes.in_fp16 and envs.ANY_DEVICE.is_on():
         # As on a V100, `--dtype auto` then turns a BF16 checkpoint into FP16.
         type(current_platform).supported_dtypes = [torch.float16, torch.float32]
 

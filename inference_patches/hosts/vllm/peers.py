@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 
 from inference_patches.formats.compressed_tensors import Stored
+from inference_patches.hosts.vllm import HC_VERSION, installed_version
+from inference_patches.ops.hc import Inputs, Mix
 
 # Makes stock vLLM run FP8 and NVFP4 weight-only on Marlin, even where the card has better.
 MARLIN_ENVIRONMENT = {"VLLM_TEST_FORCE_FP8_MARLIN": "1", "VLLM_NVFP4_GEMM_BACKEND": "marlin"}
@@ -50,6 +52,15 @@ def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tenso
         size_k=columns,
         bias=None,
     )
+
+
+def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
+    """A module and a lone combine, on the Triton and cuBLAS kernels of a vLLM that has them."""
+    if installed_version() != HC_VERSION:
+        return None
+    from inference_patches.hosts.vllm import v0_35
+
+    return v0_35.stock_mix, v0_35.stock_combine
 
 
 def routed_norm() -> Callable[..., torch.Tensor]:

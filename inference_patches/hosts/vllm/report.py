@@ -13,12 +13,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from inference_patches.envs import Routes
 from inference_patches.hosts.vllm import logger
-from inference_patches.hosts.vllm.linear import PackedMethod
 from inference_patches.runtime import devices, workspace
 
 
 def _linear_route(layer: Any, routes: Routes) -> str:
-    if isinstance(layer.quant_method, PackedMethod):
+    if hasattr(layer, "packed_format"):
         return str(layer.packed_format)
     if hasattr(layer, "packing_refusal"):
         return f"host ({layer.packing_refusal})"
@@ -36,6 +35,8 @@ def count_routes(model: torch.nn.Module, routes: Routes) -> dict[str, Counter[st
             counts["linear"][_linear_route(module, routes)] += 1
         for kind, route in getattr(module, "routes_taken", {}).items():
             counts[kind][route] += 1
+    if routes.hyper_connection and "hyper-connection" not in counts:
+        counts["hyper-connection"]["in this model"] = 0
     return counts
 
 

@@ -1,9 +1,40 @@
-"""Mends of vLLM 0.19 that a V100 needs."""
+"""The hooks into vLLM 0.19, and a mend of it that a V100 needs."""
 
 import functools
 from typing import Any
 
 import torch
+
+from inference_patches.envs import Routes
+from inference_patches.hosts.vllm import tuning
+
+
+def register(routes: Routes) -> None:
+    from vllm.model_executor.layers.quantization import register_quantization_config
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    from inference_patches.hosts.vllm.quantization import PackedTensorsConfig, QuantizableLMHead
+
+    if routes.linear:
+        register_quantization_config("compressed-tensors")(PackedTensorsConfig)
+        ParallelLMHead.register_oot(QuantizableLMHead)
+
+
+def before_load(vllm_config: Any) -> None:
+    # Only in a worker: importing vLLM's GDN kernels initialises CUDA.
+    from inference_patches.hosts.vllm import gdn
+
+    gdn.register()
+    tuning.pin(vllm_config)
+    allow_one_sequence()
+
+
+def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
+    from inference_patches.hosts.vllm import gdn
+
+    for module in list(model.modules()):
+        if isinstance(module, gdn.RoutedGatedDeltaNet):
+            module.choose_routes(routes)
 
 
 @functools.cache

@@ -36,12 +36,13 @@ def _is_meaningful(tensor: torch.Tensor) -> bool:
 
 
 def close_to_fp64(case: str, actual: torch.Tensor, exact: torch.Tensor, limit: float) -> Check:
-    """`limit` is in units of the RMS error of rounding the exact result to FP16."""
+    """`limit` is in units of the RMS error of rounding the exact result to its dtype."""
     if not (_is_meaningful(actual) and _is_meaningful(exact)):
         return Check(case, False, "not finite, all zero, or written out of bounds")
-    error, rounding = ((t.double() - exact).norm().item() for t in (actual, exact.half()))
+    rounded = exact.to(actual.dtype)
+    error, rounding = ((t.double() - exact).norm().item() for t in (actual, rounded))
     ratio = error / rounding if rounding else (torch.inf if error else 0)
-    return Check(case, ratio <= limit, f"error {ratio:.2f} x one FP16 rounding (limit {limit})")
+    return Check(case, ratio <= limit, f"error {ratio:.2f} x one rounding (limit {limit})")
 
 
 def same_bits(case: str, ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> Check:

@@ -13,7 +13,7 @@ _ROTATION_BYTES = 600e6
 _MAX_CALLS = 200
 _REPLAYS = 25
 # Replays just after gigabytes were allocated and freed are up to a sixth slower.
-_SETTLING_SECONDS = 0.3
+SETTLING_SECONDS = 0.3
 
 
 @dataclass
@@ -24,26 +24,38 @@ class Report:
     notes: list[str] = field(default_factory=list)
 
 
+def capture(*calls: Call) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
+
+
+def median_microseconds(replay: Call) -> float:
+    """On the current stream. Makes a fixed number of replays, so that ranks stay in step."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    for event in events:
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return 1000 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def microseconds_per_replay(replay: Call) -> float:
+    settled = time.monotonic() + SETTLING_SECONDS
+    while time.monotonic() < settled:
+        replay()
+        torch.cuda.synchronize()
+    return median_microseconds(replay)
+
+
 def microseconds_per_call(make_call: Callable[[], Call], weight_bytes: int) -> float:
     """`make_call` returns a call on a fresh copy of the weights."""
     copies = min(_MAX_CALLS, max(2, round(_ROTATION_BYTES / weight_bytes)))
     calls = [make_call() for _ in range(copies)]
     calls[0]()  # whatever compiles or allocates does so outside the capture
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    settled = time.monotonic() + _SETTLING_SECONDS
-    while time.monotonic() < settled:
-        graph.replay()
-        torch.cuda.synchronize()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    replay_ms = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
-    return 1000 * replay_ms / copies
+    return microseconds_per_replay(capture(*calls).replay) / copies
 
 
 def timed_row(

@@ -1,0 +1,35 @@
+// One rank's memory of the peer channel, and its view of the other ranks'.
+#pragma once
+
+#include <memory>
+
+#include "bindings/support/tensor.h"
+#include "common/peer_links.h"
+
+// Each lane has mailboxes and counters of its own, so two lanes can run on two streams.
+enum class Lane { kHyperConnection, kSum2, kCount };
+
+class PeerMemory {
+ public:
+  // The memory is not cleared: its owner does that before any peer sees it.
+  PeerMemory(int device, int rank, int ranks);
+
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+  // Ranks whose kernels must fit on this card at the same time.
+  int cohabitants() const { return cohabitants_; }
+
+  // Raises unless every peer is connected and `tensor_device` is the channel's.
+  PeerLinks links(Lane lane, int tensor_device) const;
+
+  static void define(py::module_& module);
+
+ private:
+  struct Region;
+
+  Region* region(int rank) const;
+  void connect(int peer, std::shared_ptr<void> memory);
+
+  int device_, rank_, ranks_, cohabitants_ = 1;
+  std::shared_ptr<void> regions_[kMaxRanks];
+};

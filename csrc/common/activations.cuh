@@ -1,0 +1,9 @@
+#pragma once
+
+#include "common/ptx.cuh"
+
+// Instruction for instruction what Triton's tl.sigmoid becomes.
+__device__ __forceinline__ float sigmoid(float value) {
+  constexpr float kLog2E = 1.44269504f;
+  return divide_full(1.0f, exp2_approx((0.0f - value) * kLog2E) + 1.0f);
+}

@@ -1,0 +1,28 @@
+// The peer channel as kernels receive it. docs/design/peer-channel.md describes the protocol.
+#pragma once
+
+constexpr int kMaxRanks = 4;
+constexpr int kPeerCells = 4096;  // units that one launch can swap with each peer
+
+// Two values' bits and the generation they belong to. An aligned 8-byte store arrives whole.
+struct Packet {
+  unsigned pair, generation;
+};
+
+// One cell of one sender. The generation's parity picks the slot.
+struct alignas(16) Mailbox {
+  Packet slots[2][4];
+};
+
+struct PeerStatus {
+  unsigned char missing[kMaxRanks];  // nonzero once anybody gave up waiting for that rank
+  unsigned patience_ms;
+};
+
+struct PeerLinks {
+  Mailbox* outboxes[kMaxRanks];  // by peer, in its memory
+  Mailbox* inboxes[kMaxRanks];   // by peer, in this rank's memory
+  unsigned* generations;         // [cell][peer], the last one swapped
+  PeerStatus* statuses[kMaxRanks];
+  int rank, ranks;
+};

@@ -1,0 +1,79 @@
+"""A worker's peer channels: opened with its model, checked at every step, closed with it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from inference_patches.ops import peer_agreement
+from inference_patches.runtime.peer_channel import SERVING_SECONDS, PeerChannel
+
+_outcomes: dict[Any, PeerChannel | str] = {}  # by process group: a draft model shares its target's
+
+
+def tensor_parallel_channel() -> PeerChannel | str:
+    """The channel, or why there is none. All the ranks must ask."""
+    group = get_tp_group().cpu_group
+    if group not in _outcomes:
+        device = torch.device("cuda", torch.cuda.current_device())
+        _outcomes[group] = peer_agreement.connect(group, device)
+    return _outcomes[group]
+
+
+def _channels() -> list[PeerChannel]:
+    return [outcome for outcome in _outcomes.values() if isinstance(outcome, PeerChannel)]
+
+
+class _CheckedOutput(AsyncModelRunnerOutput):
+    def __init__(self, output: AsyncModelRunnerOutput, fences: list[Callable[[], None]]) -> None:
+        self._output, self._fences = output, fences
+
+    def get_output(self) -> ModelRunnerOutput:
+        for wait in self._fences:
+            wait()
+        return self._output.get_output()
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+
+def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def checked_step(*args: Any, **kwargs: Any) -> Any:
+        output = step(*args, **kwargs)
+        if output is None or not (fences := [channel.fence() for channel in _channels()]):
+            return output
+        if isinstance(output, AsyncModelRunnerOutput):
+            return _CheckedOutput(output, fences)
+        for wait in fences:
+            wait()
+        return output
+
+    return checked_step
+
+
+@functools.cache
+def guard(worker_class: Any) -> None:
+    warm_up, shutdown = worker_class.compile_or_warm_up_model, worker_class.shutdown
+
+    def warm_up_then_hurry(worker: Any) -> Any:
+        result = warm_up(worker)
+        for channel in _channels():
+            channel.fence()()
+            channel.set_patience(SERVING_SECONDS)
+        return result
+
+    def shutdown_and_close(worker: Any) -> None:
+        shutdown(worker)
+        while _outcomes:
+            group, outcome = _outcomes.popitem()
+            if isinstance(outcome, PeerChannel):
+                peer_agreement.disconnect(group, outcome)
+
+    worker_class.compile_or_warm_up_model = warm_up_then_hurry
+    worker_class.shutdown = shutdown_and_close
+    worker_class.execute_model = _checked(worker_class.execute_model)
+    worker_class.sample_tokens = _checked(worker_class.sample_tokens)

@@ -1,0 +1,100 @@
+"""A hyper-connection module's launches. docs/design/hyper-connections.md has the formulas."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from inference_patches.ops.hc import reference
+from inference_patches.ops.hc.contract import STREAMS, Inputs, Weights, refusal
+from inference_patches.runtime import devices
+from inference_patches.runtime.peer_channel import PeerChannel
+
+
+class Stages(NamedTuple):
+    """Everything that a module writes."""
+
+    state: torch.Tensor  # after the combine; without one, the input itself
+    normed: torch.Tensor
+    lowrank: torch.Tensor
+    injection: torch.Tensor | None  # logits for the next combine; a final mixer has none
+    mixed: torch.Tensor  # the block's input
+
+
+Mix = Callable[[Weights, Inputs], Stages]
+
+
+def prepare(device: torch.device) -> None:
+    devices.load("hc", device)
+
+
+def allocate(weights: Weights, inputs: Inputs) -> Stages:
+    def rows(width: int) -> torch.Tensor:
+        return inputs.state.new_empty((len(inputs.state), width))
+
+    width = STREAMS * weights.hidden
+    return Stages(
+        state=inputs.state if inputs.block_output is None else rows(width),
+        normed=rows(width),
+        lowrank=rows(weights.lowrank),
+        injection=rows(STREAMS) if weights.injects else None,
+        mixed=rows(weights.hidden),
+    )
+
+
+def _readable(inputs: Inputs) -> list[torch.Tensor | None]:
+    return [None if tensor is None else devices.aligned(tensor) for tensor in inputs]
+
+
+def _down_over_ranks(out: Stages, weights: Weights, channel: PeerChannel) -> None:
+    device = out.normed.device
+    wholes = out.lowrank, out.injection
+    shares = [
+        None if t is None else t.new_empty(len(t), t.shape[1] // channel.ranks) for t in wholes
+    ]
+    devices.launch("hc.down", device, out.normed, weights.down, weights.up, *shares, channel.memory)
+    devices.launch("hc.gather", device, *shares, *wholes, channel.memory)
+
+
+def mix_into(
+    out: Stages, weights: Weights, inputs: Inputs, channel: PeerChannel | None = None
+) -> None:
+    """With a channel, this rank computes its share and gathers the rest, to the same bits."""
+    if reason := refusal(weights, inputs, channel.ranks if channel else 1):
+        raise ValueError(f"hyper-connection: {reason}")
+    device = inputs.state.device
+    combined = None if inputs.block_output is None else out.state
+    if device.type != "cuda":
+        results = reference.mix(weights, inputs)
+        for target, values in zip((combined, *out[1:]), results, strict=True):
+            if target is not None and values is not None:
+                target.copy_(values)
+        return
+
+    peers = channel.memory if channel else None
+    norm_weights = weights.norm, weights.eps, weights.down, weights.lowrank
+    devices.launch(
+        "hc.norm", device, *_readable(inputs), *norm_weights, combined, out.normed, peers
+    )
+    if channel:
+        _down_over_ranks(out, weights, channel)
+    else:
+        down_outputs = out.lowrank, out.injection
+        devices.launch("hc.down", device, out.normed, weights.down, weights.up, *down_outputs, None)
+    lowrank = devices.aligned(out.lowrank)
+    devices.launch("hc.up", device, lowrank, out.normed, weights.up, out.mixed, peers)
+
+
+def mix(weights: Weights, inputs: Inputs, channel: PeerChannel | None = None) -> Stages:
+    out = allocate(weights, inputs)
+    mix_into(out, weights, inputs, channel)
+    return out
+
+
+def combine(inputs: Inputs) -> torch.Tensor:
+    """The first step alone, for a state that something else changes before its norm."""
+    if not inputs.state.is_cuda:
+        return reference.combine(inputs)
+    combined = inputs.state.new_empty(inputs.state.shape)
+    devices.launch("hc.combine", combined.device, *_readable(inputs), combined)
+    return combined

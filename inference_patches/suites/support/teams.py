@@ -1,0 +1,112 @@
+"""Runs one program on several ranks: a process for each, or a pair of streams for each."""
+
+import contextlib
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from inference_patches.ops import peer_agreement
+from inference_patches.runtime.peer_channel import SERVING_SECONDS, PeerChannel
+
+Result = TypeVar("Result")
+
+
+class NoChannel(Exception):
+    """The ranks agreed not to use peer memory. The message says why."""
+
+
+@dataclass
+class Team:
+    """The ranks that this process drives.
+
+    Ranks on streams wait for launches that this very thread has yet to make. So they run only
+    captured graphs: an allocation or a lazily loaded kernel could block the thread.
+    """
+
+    channels: list[PeerChannel]
+    seed: int  # the same in every process
+
+    def __post_init__(self) -> None:
+        self.device, self.ranks = self.channels[0].device, self.channels[0].ranks
+        self.streams = [[torch.cuda.Stream() for _ in range(2)] for _ in self.channels]
+        torch.manual_seed(self.seed)
+
+    def meet(self) -> None:
+        torch.cuda.synchronize()
+        if dist.is_initialized():
+            dist.barrier()
+
+    def replay(self, *lanes: Sequence[torch.cuda.CUDAGraph]) -> None:
+        """Each lane has a graph for each rank here, and a stream of its own."""
+        for lane, graphs in enumerate(lanes):
+            for streams, graph in zip(self.streams, graphs, strict=True):
+                with torch.cuda.stream(streams[lane]):
+                    graph.replay()
+
+
+@contextlib.contextmanager
+def _streams(device: torch.device, ranks: int) -> Iterator[list[PeerChannel]]:
+    channels = [PeerChannel(device, rank, ranks) for rank in range(ranks)]
+    for channel in channels:
+        channel.attach_peers(channels)
+    yield channels
+    for channel in channels:
+        channel.close()
+
+
+@contextlib.contextmanager
+def _process(
+    device: torch.device, rank: int, ranks: int, folder: Path
+) -> Iterator[list[PeerChannel]]:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    group: Any = dist.group.WORLD
+    channel = peer_agreement.connect(group, device)
+    if isinstance(channel, str):
+        raise NoChannel(channel)
+    yield [channel]
+    peer_agreement.disconnect(group, channel)
+    dist.destroy_process_group()
+
+
+def _child(
+    index: int,
+    program: Callable[[Team], object],
+    cards: Sequence[torch.device],
+    ranks: int,
+    seed: int,
+    folder: Path,
+) -> None:
+    # Streams that share one of the default 8 hardware queues would wait for each other.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    device = cards[index]
+    torch.cuda.set_device(device)
+    opening = _streams(device, ranks) if len(cards) == 1 else _process(device, index, ranks, folder)
+    try:
+        with opening as channels:
+            for channel in channels:
+                channel.set_patience(SERVING_SECONDS)
+            result = program(Team(channels, seed))
+    except NoChannel as refusal:
+        result = refusal
+    (folder / str(index)).write_bytes(pickle.dumps(result))
+
+
+def run(
+    program: Callable[[Team], Result], ranks: int, cards: Sequence[torch.device]
+) -> list[Result]:
+    """A process on each of `cards`, and its result. Given one card, the ranks are its streams."""
+    with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
+        arguments = program, cards, ranks, int(torch.randint(2**31, ())), Path(scratch)
+        torch.multiprocessing.spawn(_child, arguments, nprocs=len(cards))
+        results = [pickle.loads(Path(scratch, str(at)).read_bytes()) for at in range(len(cards))]
+    if isinstance(results[0], NoChannel):
+        raise results[0]
+    return results

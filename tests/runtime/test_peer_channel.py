@@ -1,0 +1,95 @@
+"""The channel and the kernels on it. All ranks share the first card."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from inference_patches.ops import sum2
+from inference_patches.runtime import topology
+from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.suites.hc import chain, sharding
+from inference_patches.suites.support import teams
+from tests.support import rank_programs
+from tests.support.rank_programs import PATIENCE
+
+pytestmark = pytest.mark.gpu
+CARD = torch.device("cuda:0")
+
+
+def assert_all_pass(by_process):
+    checks = sharding.worst_of_each(by_process)
+    print(*checks, sep="\n")
+    assert len(checks) == 9 and all(check.passed for check in checks)
+
+
+@pytest.mark.full
+def test_four_streams_are_exact_in_100_000_replays():
+    assert_all_pass(teams.run(partial(sharding.checks, replays=50_000), 4, [CARD]))  # a dtype
+
+
+def test_four_processes_are_exact_over_ipc_with_expandable_segments(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert_all_pass(teams.run(partial(sharding.checks, replays=8), 4, [CARD] * 4))
+
+
+def test_the_benchmark_of_several_cards_runs():
+    times = teams.run(partial(chain.time_one_rank, modules=3), 2, [CARD] * 2)
+    assert len(times) == 2 and min(times) > 0
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_smallest_and_largest_sizes_are_exact_in_under_4_mib(ranks):
+    ((wrong, channel_bytes),) = teams.run(rank_programs.odd_sizes, ranks, [CARD])
+    assert wrong == 0 and channel_bytes < 2 * 2**20
+
+
+def test_a_rank_that_is_late_within_the_limit_changes_nothing():
+    ((errors, right, _),) = teams.run(
+        partial(rank_programs.last_rank_is_late, delay=0.3), 4, [CARD]
+    )
+    assert errors == [None] * 4 and all(right)
+
+
+def test_a_rank_that_is_too_late_is_named_on_every_rank_after_one_wait():
+    program = partial(rank_programs.last_rank_is_late, delay=2 * PATIENCE)
+    ((errors, _, seconds),) = teams.run(program, 4, [CARD])
+    assert all(error.startswith("Rank 3 of 4 did not arrive") for error in errors)
+    assert seconds < 10 * PATIENCE  # each rank queued 40 exchanges
+
+
+def test_the_error_comes_even_if_later_work_never_ends():
+    ((error, still_busy),) = teams.run(rank_programs.error_behind_a_stuck_stream, 2, [CARD])
+    assert error.startswith("Rank 1 of 2") and still_busy
+
+
+def test_a_killed_rank_is_named(tmp_path):
+    context = torch.multiprocessing.get_context("spawn")
+    ranks = [
+        context.Process(target=rank_programs.rank_one_is_killed, args=(r, tmp_path)) for r in (0, 1)
+    ]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    error, poisoned, seconds = json.loads((tmp_path / "outcome").read_text())
+    assert error.startswith("Rank 1 of 2") and poisoned and PATIENCE <= seconds < 10 * PATIENCE
+    assert [process.exitcode for process in ranks] == [0, -9]
+
+
+def test_a_channel_that_is_unconnected_or_closed_refuses_a_launch():
+    sum2.prepare(CARD)
+    channel, a = PeerChannel(CARD, 0, 2), torch.ones(8, dtype=torch.half, device=CARD)
+    with pytest.raises(ValueError, match="connected to rank 1"):
+        sum2.sum2_into(a.clone(), a, a, channel)
+    channel.attach_peers([channel] * 2)
+    channel.close()
+    with pytest.raises(ValueError, match="must be open"):
+        sum2.sum2_into(a.clone(), a, a, channel)
+
+
+def test_nvml_knows_the_card_by_our_name_for_it():
+    card = topology.card(CARD)
+    assert topology.has_nvlink(card, card) in (True, False) and topology.refusal([card] * 4) is None
