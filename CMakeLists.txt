@@ -16,18 +16,29 @@ target_compile_options(bindings PRIVATE -Wall -Wextra)
 target_link_libraries(bindings PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS bindings DESTINATION ${NATIVE_PACKAGE})
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/sm70/*.cuh)
-file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS csrc/common/* csrc/sm70/*)
-set(compiler ${CMAKE_SOURCE_DIR}/csrc/compile_kernels.py)
-foreach(source ${kernel_sources})
-  get_filename_component(stem ${source} NAME_WE)
-  set(base ${CMAKE_BINARY_DIR}/kernels/${stem})
-  add_custom_command(
-    OUTPUT ${base}.cubin ${base}.ptx ${base}.json
-    COMMAND Python::Interpreter ${compiler} ${source} ${CMAKE_BINARY_DIR}/kernels
-    DEPENDS ${compiler} ${kernel_headers}
-    VERBATIM)
-  list(APPEND kernel_files ${base}.cubin ${base}.ptx ${base}.json)
-endforeach()
+# Compiles each of `sources` for sm_70, and for the architectures that follow it.
+function(add_kernels folder sources)
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS csrc/common/* ${folder}/*)
+  set(compiler ${CMAKE_SOURCE_DIR}/csrc/compile_kernels.py)
+  foreach(source ${sources})
+    get_filename_component(stem ${source} NAME_WE)
+    set(base ${CMAKE_BINARY_DIR}/kernels/${stem})
+    set(outputs ${base}.ptx ${base}.json)
+    foreach(architecture sm_70 ${ARGN})
+      list(APPEND outputs ${base}.${architecture}.cubin)
+    endforeach()
+    add_custom_command(
+      OUTPUT ${outputs}
+      COMMAND Python::Interpreter ${compiler} ${source} ${CMAKE_BINARY_DIR}/kernels ${ARGN}
+      DEPENDS ${compiler} ${headers}
+      VERBATIM)
+    list(APPEND kernel_files ${outputs})
+  endforeach()
+  set(kernel_files ${kernel_files} PARENT_SCOPE)
+endfunction()
+
+file(GLOB volta_sources CONFIGURE_DEPENDS csrc/sm70/*.cuh)
+add_kernels(csrc/sm70 "${volta_sources}")
+add_kernels(csrc/dsv4 ${CMAKE_SOURCE_DIR}/csrc/dsv4/dsv4_rms.cuh sm_80 sm_90 sm_100 sm_120)
 add_custom_target(kernels ALL DEPENDS ${kernel_files})
 install(FILES ${kernel_files} DESTINATION ${NATIVE_PACKAGE}/kernels)

@@ -1,6 +1,6 @@
-"""Build step: compile one .cuh with NVRTC to an sm_70 cubin, compute_70 PTX and a resource report.
+"""Build step: compile one .cuh with NVRTC to cubins, compute_70 PTX and an sm_70 resource report.
 
-Usage: compile_kernels.py SOURCE OUTPUT_FOLDER
+Usage: compile_kernels.py SOURCE OUTPUT_FOLDER [NEWER_ARCHITECTURE ...]
 """
 
 import ctypes
@@ -26,7 +26,7 @@ def open_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
 
 
-def compile_source(source: Path) -> tuple[bytes, bytes, str]:
+def compile_source(source: Path, architecture: str) -> tuple[bytes, bytes, str]:
     """Return the cubin, the PTX and the compiler's log."""
     nvrtc = open_nvrtc()
     program = ctypes.c_void_p()
@@ -41,7 +41,7 @@ def compile_source(source: Path) -> tuple[bytes, bytes, str]:
     headers = distribution("nvidia-cuda-runtime-cu12").locate_file("nvidia/cuda_runtime/include")
     # With contraction off, the source alone decides every rounding, wherever it is inlined.
     options = [
-        "-arch=sm_70",
+        f"-arch={architecture}",
         "-std=c++17",
         "--fmad=false",
         "-Xptxas=-v",
@@ -58,8 +58,8 @@ def compile_source(source: Path) -> tuple[bytes, bytes, str]:
     return fetch("CUBIN"), fetch("PTX").rstrip(b"\0"), log
 
 
-def main(source: Path, folder: Path) -> None:
-    cubin, ptx, log = compile_source(source)
+def main(source: Path, folder: Path, newer: list[str]) -> None:
+    cubin, ptx, log = compile_source(source, "sm_70")
     kernels = [
         {
             "name": found["name"],
@@ -72,10 +72,14 @@ def main(source: Path, folder: Path) -> None:
     if len(kernels) != ptx.count(b".entry "):
         sys.exit(f"{source}: the log does not report every kernel once:\n{log}")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{source.stem}.cubin").write_bytes(cubin)
+    (folder / f"{source.stem}.sm_70.cubin").write_bytes(cubin)
+    for architecture in newer:
+        (folder / f"{source.stem}.{architecture}.cubin").write_bytes(
+            compile_source(source, architecture)[0]
+        )
     (folder / f"{source.stem}.ptx").write_bytes(ptx)
     (folder / f"{source.stem}.json").write_text(json.dumps(kernels, indent=1))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

@@ -48,7 +48,12 @@ ANY_DEVICE = Flag(
     "VLLM_SM70_ANY_DEVICE",
     "Admit a GPU newer than Volta, or run the PyTorch references on a CPU.",
 )
-FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, HC_FUSED, ANY_DEVICE)
+DSV4_QUERY_RMS_FIXED_TREE = Flag(
+    "SGLANG_DSV4_QUERY_RMS_FIXED_TREE",
+    "Give SGLang's DeepSeek-V4 query norm and RoPE the bits of a batch-invariant trainer.",
+)
+VLLM_FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, HC_FUSED, ANY_DEVICE)
+FLAGS = (*VLLM_FLAGS, DSV4_QUERY_RMS_FIXED_TREE)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.update(SILENT | LOOPBACK)
-    for name in [name for name in os.environ if name.startswith(envs.PREFIX)]:
+    for name in [name for name in os.environ if name.startswith((envs.PREFIX, "SGLANG_DSV4"))]:
         del os.environ[name]
 
 

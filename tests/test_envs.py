@@ -60,4 +60,6 @@ def test_a_stray_flag_gets_the_nearest_real_name(monkeypatch, stray, nearest):
 def test_the_script_and_the_reference_list_every_flag():
     printed = subprocess.check_output([sys.executable, "envs.py"], cwd=ROOT, text=True)
     for text in (printed, (ROOT / "docs/flags.md").read_text()):
-        assert set(re.findall(r"VLLM_SM70_\w+", text)) == {flag.name for flag in envs.FLAGS}
+        assert set(re.findall(r"(?:VLLM_SM70|SGLANG_DSV4)_\w+", text)) == {
+            flag.name for flag in envs.FLAGS
+        }

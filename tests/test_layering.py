@@ -12,7 +12,7 @@ LAYERS = [
     {"envs"},
     {"formats", "runtime"},
     {"ops", "checkpoints"},
-    {"hosts"},
+    {"hosts", "dsv4"},
     {"suites"},
     {"cli"},
     {"__main__"},

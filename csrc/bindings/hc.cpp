@@ -36,134 +36,62 @@ struct Streams : Tensor {
   int tokens, width, hidden, units;
 };
 
-// A module's down weight: the low-rank rows, then one for each stream unless it is a final mixer.
-struct DownWeight : Tensor {
-  DownWeight(const py::capsule& capsule, const Streams& streams, int lowrank,
-             const PeerMemory* peers)
-      : Tensor(capsule, "down", streams.dtype, {kAny, streams.width}) {
-    const int rank = peers ? peers->rank() : 0, ranks = peers ? peers->ranks() : 1;
-    if (lowrank <= 0 || lowrank > kMaxLowrank || lowrank % (kUnitValues * ranks) ||
-        kHcStreams % ranks) {
-      throw py::value_error("the low rank must be at most 320, in whole units on 1, 2 or 4 ranks");
-    }
-    if (size(0) != lowrank && size(0) != lowrank + kHcStreams) {
-      refuse("have the low rank's rows, and 4 more or none");
-    }
-    row_bytes = 2 * streams.width;
-    lowrank_rows = lowrank / ranks;
-    injection_rows = (size(0) - lowrank) / ranks;
-    lowrank_share = static_cast<const char*>(data()) + rank * lowrank_rows * row_bytes;
-    injection_share =
-        static_cast<const char*>(data()) + (lowrank + rank * injection_rows) * row_bytes;
-  }
-
-  const char *lowrank_share, *injection_share;  // this rank's rows
-  int lowrank_rows, injection_rows, row_bytes;
-};
-
-// What does not fit half of L2 would evict what came before it.
-Prefetch within_l2(Prefetch runs, const Device& device) {
-  int room = device.l2_bytes() / 2;
-  for (int& bytes : runs.bytes) room -= bytes = std::min(bytes, room);
-  return runs;
-}
-
-HcNormArgs combine_args(const Streams& state, const OptionalCapsule& output_capsule,
-                        const OptionalCapsule& injection_capsule,
-                        const OptionalCapsule& combined_capsule,
-                        std::initializer_list<const Tensor*> others) {
-  const OptionalTensor output(output_capsule, "block_output", state.dtype,
-                              {state.tokens, state.hidden});
-  const OptionalTensor injection(injection_capsule, "injection", state.dtype,
-                                 {state.tokens, kHcStreams}, 2);
-  const OptionalTensor combined(combined_capsule, "combined", state.dtype,
-                                {state.tokens, state.width});
-  if (!output.get() != !combined.get()) {
-    throw py::value_error("block_output and combined must be given together");
-  }
-  std::vector<const Tensor*> tensors{&state, output.get(), injection.get(), combined.get()};
-  tensors.insert(tensors.end(), others);
-  Tensor::common_device(tensors);
-
-  HcNormArgs args{};
-  args.state = state.data();
-  args.block_output = output.data();
-  args.injection = injection.data();
-  args.combined = combined.data();
-  args.rows = state.tokens * kHcStreams;
-  args.stream_units = state.units;
-  return args;
-}
-
-void combine(const py::capsule& state_capsule, const py::capsule& output_capsule,
-             const OptionalCapsule& injection_capsule, const py::capsule& combined_capsule,
-             uintptr_t stream) {
-  const Streams state(state_capsule, "state");
-  const HcNormArgs args =
-      combine_args(state, output_capsule, injection_capsule, combined_capsule, {});
-  Device::at(Tensor::common_device({&state}))
-      .launch(state.kernel("hc_norm_"), {args.rows}, state.threads(), stream, args);
-}
-
+// The combine, the norm, or both: whichever has its output given.
 void norm(const py::capsule& state_capsule, const OptionalCapsule& output_capsule,
-          const OptionalCapsule& injection_capsule, const py::capsule& weight_capsule, float eps,
-          const py::capsule& down_capsule, int lowrank, const OptionalCapsule& combined_capsule,
-          const py::capsule& normed_capsule, const PeerMemory* peers, uintptr_t stream) {
+          const OptionalCapsule& injection_capsule, const OptionalCapsule& weight_capsule,
+          float eps, const OptionalCapsule& combined_capsule, const OptionalCapsule& normed_capsule,
+          uintptr_t stream) {
   const Streams state(state_capsule, "state");
-  const Tensor weight(weight_capsule, "weight", state.dtype, {kAny});
-  if (weight.size(0) != state.width && weight.size(0) != state.hidden) {
-    weight.refuse("be as wide as one stream or as all");
+  const DType dtype = state.dtype;
+  const OptionalTensor output(output_capsule, "block_output", dtype, {state.tokens, state.hidden});
+  const OptionalTensor injection(injection_capsule, "injection", dtype, {state.tokens, kHcStreams},
+                                 2);
+  const OptionalTensor weight(weight_capsule, "weight", dtype, {kAny});
+  const OptionalTensor combined(combined_capsule, "combined", dtype, {state.tokens, state.width});
+  const OptionalTensor normed(normed_capsule, "normed", dtype, {state.tokens, state.width});
+  if (!output.get() != !combined.get() || !weight.get() != !normed.get()) {
+    throw py::value_error("block_output and combined, and weight and normed, must come together");
   }
-  const DownWeight down(down_capsule, state, lowrank, peers);
-  const Tensor normed(normed_capsule, "normed", state.dtype, {state.tokens, state.width});
-  HcNormArgs args = combine_args(state, output_capsule, injection_capsule, combined_capsule,
-                                 {&weight, &down, &normed});
-  const Device& device = Device::at(Tensor::common_device({&state}));
+  const bool shares_weight = weight.get() && weight.get()->size(0) != state.width;
+  if (shares_weight && weight.get()->size(0) != state.hidden) {
+    weight.get()->refuse("be as wide as one stream or as all");
+  }
+  const Device& device = Device::at(Tensor::common_device(
+      {&state, output.get(), injection.get(), weight.get(), combined.get(), normed.get()}));
 
-  args.weight = weight.data();
-  args.weight_stride = weight.size(0) == state.width ? state.units : 0;
-  args.eps = eps;
-  args.normed = normed.data();
-  args.down_weight =
-      within_l2({{down.injection_share, down.lowrank_share},
-                 {down.injection_rows * down.row_bytes, down.lowrank_rows * down.row_bytes}},
-                device);
-  device.launch(state.kernel("hc_norm_"), {args.rows + device.sm_count()}, state.threads(), stream,
-                args);
+  device.launch(
+      state.kernel("hc_norm_"), {state.tokens * kHcStreams}, state.threads(), stream,
+      HcNormArgs{state.data(), output.data(), injection.data(), weight.data(), combined.data(),
+                 normed.data(), state.units, shares_weight ? 0 : state.units, eps});
 }
 
-// With peers, `lowrank` and `injection` are this rank's shares.
-void down(const py::capsule& normed_capsule, const py::capsule& down_capsule,
-          const py::capsule& up_capsule, const py::capsule& lowrank_capsule,
-          const OptionalCapsule& injection_capsule, const PeerMemory* peers, uintptr_t stream) {
+// Takes any rows of the two weights, such as one rank's. A final mixer has no injection.
+void down(const py::capsule& normed_capsule, const py::capsule& lowrank_weight_capsule,
+          const OptionalCapsule& injection_weight_capsule, const py::capsule& lowrank_capsule,
+          const OptionalCapsule& injection_capsule, uintptr_t stream) {
   const Streams normed(normed_capsule, "normed");
-  const Tensor up(up_capsule, "up", normed.dtype, {normed.width, kAny});
-  const DownWeight weight(down_capsule, normed, up.size(1), peers);
-  const Tensor lowrank(lowrank_capsule, "lowrank", normed.dtype,
-                       {normed.tokens, weight.lowrank_rows}, 2);
-  if (injection_capsule.has_value() != (weight.injection_rows > 0)) {
-    throw py::value_error("injection must be given if and only if down has rows for it");
+  const DType dtype = normed.dtype;
+  const Tensor lowrank_weight(lowrank_weight_capsule, "lowrank_weight", dtype,
+                              {kAny, normed.width});
+  const OptionalTensor injection_weight(injection_weight_capsule, "injection_weight", dtype,
+                                        {kAny, normed.width});
+  const int rows = lowrank_weight.size(0);
+  const int injection_rows = injection_weight.get() ? injection_weight.get()->size(0) : 0;
+  if (rows > kMaxLowrank || injection_rows > kHcStreams)
+    lowrank_weight.refuse("have up to 320 rows, and the injection's 4");
+  if (injection_capsule.has_value() != (injection_rows > 0)) {
+    throw py::value_error("injection_weight and injection must come together");
   }
-  const OptionalTensor injection(injection_capsule, "injection", normed.dtype,
-                                 {normed.tokens, weight.injection_rows}, 2);
-  const Device& device =
-      Device::at(Tensor::common_device({&normed, &weight, &up, &lowrank, injection.get()}));
+  const Tensor lowrank(lowrank_capsule, "lowrank", dtype, {normed.tokens, rows}, 2);
+  const OptionalTensor injection(injection_capsule, "injection", dtype,
+                                 {normed.tokens, injection_rows}, 2);
+  const Device& device = Device::at(Tensor::common_device(
+      {&normed, &lowrank_weight, injection_weight.get(), &lowrank, injection.get()}));
 
-  const int rank = peers ? peers->rank() : 0,
-            columns = normed.hidden / (peers ? peers->ranks() : 1);
-  const int row_bytes = 2 * up.size(1);
-  Prefetch up_rows;
-  for (int run = 0; run < kHcStreams; ++run) {
-    up_rows.starts[run] =
-        static_cast<const char*>(up.data()) + (run * normed.hidden + rank * columns) * row_bytes;
-    up_rows.bytes[run] = columns * row_bytes;
-  }
-  device.launch(normed.kernel("hc_down_"),
-                {normed.tokens, weight.lowrank_rows + weight.injection_rows}, normed.threads(),
+  device.launch(normed.kernel("hc_down_"), {normed.tokens, rows + injection_rows}, normed.threads(),
                 stream,
-                HcDownArgs{normed.data(), weight.lowrank_share, weight.injection_share,
-                           lowrank.data(), injection.data(), weight.lowrank_rows,
-                           weight.injection_rows, normed.units, within_l2(up_rows, device)});
+                HcDownArgs{normed.data(), lowrank_weight.data(), injection_weight.data(),
+                           lowrank.data(), injection.data(), rows, injection_rows, normed.units});
 }
 
 void gather(const py::capsule& lowrank_share_capsule,
@@ -182,7 +110,7 @@ void gather(const py::capsule& lowrank_share_capsule,
                                        {tokens, injections}, 2);
   const OptionalTensor injection(injection_capsule, "injection", dtype, {tokens, kHcStreams}, 2);
   if (!injection_share.get() != !injection.get()) {
-    throw py::value_error("injection_share and injection must be given together");
+    throw py::value_error("injection_share and injection must come together");
   }
   const int index =
       Tensor::common_device({&share, &lowrank, injection_share.get(), injection.get()});
@@ -224,7 +152,6 @@ void up(const py::capsule& lowrank_capsule, const py::capsule& normed_capsule,
 
 const Binding binding([](py::module_& module) {
   module.def_submodule("hc")
-      .def("combine", &combine)
       .def("norm", &norm)
       .def("down", &down)
       .def("gather", &gather)

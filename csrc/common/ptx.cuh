@@ -22,11 +22,6 @@ __device__ __forceinline__ float load_streaming(const float* address) {
   return __uint_as_float(load_streaming(reinterpret_cast<const unsigned*>(address)));
 }
 
-// Does not wait, and neither does the end of the kernel.
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
-}
-
 // Volatile accesses are relaxed at system scope: they pass L1, and another GPU sees them. PTX
 // makes each element of a vector indivisible, so these have two of 8 bytes.
 __device__ __forceinline__ uint4 load_volatile(const void* address) {

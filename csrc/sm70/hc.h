@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/peer_links.h"
-#include "common/prefetch.h"
 #include "common/units.h"
 #include "common/warp.h"
 
@@ -22,11 +21,9 @@ struct HcNormArgs {
   const void* weight;        // null: no norm
   void* combined;
   void* normed;
-  int rows;           // tokens x streams; the blocks after these prefetch
   int stream_units;   // hidden / 8
   int weight_stride;  // in units; 0 if the streams share their weight
   float eps;
-  Prefetch down_weight;
 };
 
 struct HcDownArgs {
@@ -37,7 +34,6 @@ struct HcDownArgs {
   void* injection;
   int lowrank_rows, injection_rows;
   int stream_units;
-  Prefetch up_weight;
 };
 
 struct HcGatherArgs {

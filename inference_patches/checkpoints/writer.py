@@ -18,7 +18,7 @@ from inference_patches.formats.compressed_tensors import quantize
 _TENSORS_PER_FILE = 64
 
 
-def _random_tensor(name: str, size: torch.Size, generator: torch.Generator) -> torch.Tensor:
+def random_tensor(name: str, size: torch.Size, generator: torch.Generator) -> torch.Tensor:
     """Values that keep activations near 1, so that a wiring fault moves the output a long way."""
     device = generator.device
     noise = torch.randn(size, generator=generator, device=device)
@@ -53,7 +53,7 @@ def write_checkpoint(
     generator = torch.Generator(device).manual_seed(seed)
 
     def stored_as(name: str, size: torch.Size) -> dict[str, torch.Tensor]:
-        values, module = _random_tensor(name, size, generator), name.removesuffix(".weight")
+        values, module = random_tensor(name, size, generator), name.removesuffix(".weight")
         if not (format := formats.get(module)):
             return {name: values.bfloat16()}
         tensors = {f"{module}.{part}": tensor for part, tensor in quantize(values, format).items()}

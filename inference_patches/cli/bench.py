@@ -18,7 +18,7 @@ def run(options: Namespace) -> int:
         raise SetupError("bench times kernels and needs a GPU. `verify` runs without one.")
 
     report = bench(cards[0])
-    device, kernel_hash = devices.describe(cards[0]), native.kernel_hash()
+    device, kernel_hash = devices.describe(cards[0], options.suite), native.kernel_hash()
     print(f"{options.suite} on {device}, kernels {kernel_hash}\n")
     print(tabulate(report.rows, headers="keys", floatfmt=".2f"), "", *report.notes, sep="\n")
     if options.json:

@@ -16,7 +16,8 @@ def run(options: Namespace) -> int:
     cards = devices.gpus()
     outcomes: Counter[bool | None] = Counter()
     for device in cards or [torch.device("cpu")]:
-        print(f"{device}: {devices.describe(device)}, kernels {native.kernel_hash()}")
+        card = devices.describe(device, options.suite or "linear")
+        print(f"{device}: {card}, kernels {native.kernel_hash()}")
         with torch.cuda.device(device if cards else -1):
             for name, verify in chosen.items():
                 torch.seed()

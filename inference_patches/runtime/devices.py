@@ -16,15 +16,22 @@ def gpus() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
-def runs_cubin(device: torch.device) -> bool:
+def _major(device: torch.device) -> int:
     # Asks the driver, since tests make torch report a V100 on newer cards.
-    return bool(native.bindings().capability_major(device.index) == VOLTA[0])
+    return int(native.bindings().capability_major(device.index))
 
 
-def describe(device: torch.device) -> str:
+def is_real_volta(device: torch.device) -> bool:
+    return _major(device) == VOLTA[0]
+
+
+def describe(device: torch.device, suite: str = "linear") -> str:
+    """The card, and the code that it gets for the operators whose names start with `suite`."""
     if device.type != "cuda":
         return "CPU (PyTorch references)"
-    code = "sm_70 cubin" if runs_cubin(device) else "compute_70 PTX"
+    major = _major(device)
+    has_cubin = is_real_volta(device) or native.cubin(f"{suite}*", major)
+    code = f"sm_{major}0 cubin" if has_cubin else "compute_70 PTX"
     return f"{torch.cuda.get_device_name(device)} ({code})"
 
 
@@ -41,7 +48,7 @@ def load(operator: str, device: torch.device) -> None:
         )
     native.bindings().load_kernels(
         device.index,
-        native.image(operator, cubin=runs_cubin(device)),
+        native.image(operator, _major(device)),
         [kernel.name for kernel in native.kernels(operator)],
     )
 

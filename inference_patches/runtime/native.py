@@ -37,7 +37,9 @@ def _kernel_folder() -> Path:
 
 def require(operator: str) -> None:
     """Raise unless the operator's entry point and kernel files are installed."""
-    files = (_kernel_folder() / f"{operator}{suffix}" for suffix in (".json", ".cubin", ".ptx"))
+    files = (
+        _kernel_folder() / f"{operator}{suffix}" for suffix in (".json", ".sm_70.cubin", ".ptx")
+    )
     if not hasattr(bindings(), operator) or not all(file.is_file() for file in files):
         raise SetupError(f"The native operator {operator} is missing. {_CURE}")
 
@@ -53,8 +55,13 @@ def kernels(operator: str = "*") -> list[Kernel]:
     return sorted(found, key=lambda kernel: kernel.name)
 
 
-def image(operator: str, *, cubin: bool) -> bytes:
-    return (_kernel_folder() / f"{operator}.{'cubin' if cubin else 'ptx'}").read_bytes()
+def cubin(operator: str, major: int) -> Path | None:
+    """A cubin runs on every card of its major capability. `operator` may be a pattern."""
+    return next(_kernel_folder().glob(f"{operator}.sm_{major}0.cubin"), None)
+
+
+def image(operator: str, major: int) -> bytes:
+    return (cubin(operator, major) or _kernel_folder() / f"{operator}.ptx").read_bytes()
 
 
 @functools.cache

@@ -99,7 +99,7 @@ def bench(device: torch.device) -> timing.Report:
         if f"{peer}_us" in report.rows[0]:
             mean = statistics.geometric_mean(r[f"{peer}_us"] / r["ours_us"] for r in report.rows)
             report.notes.append(f"M=1, geometric mean of {peer} / ours: {mean:.2f}")
-    if devices.runs_cubin(device):
+    if devices.is_real_volta(device):
         report.rows += [_bench_layer(name, 8, device) for name in LAYERS]
     else:
         report.notes.append("Batches are not timed: this card emulates Volta's tensor cores.")

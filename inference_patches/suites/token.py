@@ -40,7 +40,7 @@ _ARGUMENTS = (
 
 def _environments(device: torch.device) -> dict[str, dict[str, str]]:
     def with_only(*on: envs.Flag) -> dict[str, str]:
-        return {flag.name: str(int(flag in on)) for flag in envs.FLAGS}
+        return {flag.name: str(int(flag in on)) for flag in envs.VLLM_FLAGS}
 
     unfused = (envs.ANY_DEVICE, envs.QUANT_LINEAR)
     environments = {

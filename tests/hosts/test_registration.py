@@ -64,7 +64,7 @@ def test_registering_twice_is_harmless_and_every_flag_is_in_the_compile_cache_ke
         register()
         assert not torch.cuda.is_initialized()
         assert native.kernel_hash() in vllm.envs.compile_factors()["INFERENCE_PATCHES_BUILD"]
-        for flag in envs.FLAGS:
+        for flag in envs.VLLM_FLAGS:
             keys = []
             for value in "010":
                 os.environ[flag.name] = value

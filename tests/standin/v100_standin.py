@@ -1,6 +1,7 @@
 """A test-only vLLM plugin: with this folder on PYTHONPATH, one newer GPU passes for V100s.
 
 vLLM, torch and Triton then choose what they would on Volta. It shows code paths, never speed.
+With STANDIN_AMPERE=1, for a vLLM that has no Volta code, vLLM alone sees capability 8.0 instead.
 """
 
 import functools
@@ -17,10 +18,14 @@ def _constant(value):
     return staticmethod(lambda *args, **kwargs: value)
 
 
-def _disguise_for_vllm_and_torch(platform):
+def _report_capability(platform, major):
     from vllm.platforms.interface import DeviceCapability
 
-    platform.get_device_capability = _constant(DeviceCapability(7, 0))
+    platform.get_device_capability = _constant(DeviceCapability(major, 0))
+
+
+def _disguise_for_vllm_and_torch(platform):
+    _report_capability(platform, 7)
     platform.get_device_total_memory = _constant(32 * 2**30)
     properties = torch._C._CudaDeviceProperties
     properties.name = f"{torch.cuda.get_device_name()} as V100".replace("NVIDIA ", "")
@@ -58,9 +63,11 @@ def _share_the_first_gpu(platform):
     from vllm.v1.worker.gpu_worker import Worker
 
     os.environ["VLLM_DISABLE_PYNCCL"] = "1"
+    os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
+    custom_all_reduce.CustomAllreduce._init_mnnvl_buffer = lambda *args: None  # vLLM 0.35's
     platform.dist_backend = "gloo"
     platform.is_fully_connected = _constant(True)
-    custom_all_reduce._can_p2p = lambda *ranks: True
+    custom_all_reduce._can_p2p = lambda *args, **kwargs: True
     init_device = Worker.init_device
 
     def init_first_device(worker):
@@ -78,7 +85,9 @@ def register():
 
     platform = type(current_platform)
     major, minor = torch.cuda.get_device_capability()
-    if (major, minor) != (7, 0):
+    if os.environ.get("STANDIN_AMPERE"):
+        _report_capability(platform, 8)
+    elif (major, minor) != (7, 0):
         _disguise_for_vllm_and_torch(platform)
         _generate_volta_triton(10 * major + minor)
     if torch.cuda.device_count() < int(os.environ.get("STANDIN_RANKS", "1")):

@@ -45,12 +45,16 @@ def complete(server, prompt_length, new_tokens=12):
     return prompt + choice["token_ids"], tops
 
 
-def _distance(tops, expected):
+def errors(tops, expected):
     differences = [
         torch.tensor(list(top.values())) - row[list(top)]
         for top, row in zip(tops, expected, strict=True)
     ]
-    return torch.cat(differences).abs().max().item()
+    return torch.cat(differences)
+
+
+def _distance(tops, expected):
+    return errors(tops, expected).abs().max().item()
 
 
 def distances(model, completion):

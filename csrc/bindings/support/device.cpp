@@ -10,7 +10,6 @@
 namespace {
 
 constexpr int kSmCountAttribute = 16;      // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-constexpr int kL2BytesAttribute = 38;      // CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
 constexpr int kMajorAttribute = 75;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 constexpr unsigned kEnablePeerAccess = 1;  // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
@@ -81,7 +80,6 @@ Device::Device(int index) {
   DRIVER("cuDeviceGet", &handle, index);
   DRIVER("cuDevicePrimaryCtxRetain", &context_, handle);
   DRIVER("cuDeviceGetAttribute", &sm_count_, kSmCountAttribute, handle);
-  DRIVER("cuDeviceGetAttribute", &l2_bytes_, kL2BytesAttribute, handle);
   DRIVER("cuDeviceGetAttribute", &capability_major_, kMajorAttribute, handle);
 }
 
@@ -137,4 +135,27 @@ void Device::launch_with(const std::string& kernel, Grid grid, int threads, uint
   void** const no_extras = nullptr;
   DRIVER("cuLaunchKernel", function(kernel), unsigned(grid.x), unsigned(grid.y), 1u,
          unsigned(threads), 1u, 1u, 0u, reinterpret_cast<void*>(stream), &args, no_extras);
+}
+
+void Device::launch_early_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+                               void* args) const {
+  constexpr int kPtxVersionAttribute = 5;  // CU_FUNC_ATTRIBUTE_PTX_VERSION
+  const CurrentContext current(context_);
+  int architecture;
+  DRIVER("cuFuncGetAttribute", &architecture, kPtxVersionAttribute, function(kernel));
+  if (architecture < 90) return launch_with(kernel, grid, threads, stream, args);
+
+  struct {       // CUlaunchAttribute
+    int id = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    alignas(8) int value[16] = {1};
+  } early;
+  struct {  // CUlaunchConfig
+    unsigned grid[3], block[3], shared_bytes;
+    uintptr_t stream;
+    void* attributes;
+    unsigned attribute_count;
+  } config{
+      {unsigned(grid.x), unsigned(grid.y), 1}, {unsigned(threads), 1, 1}, 0, stream, &early, 1};
+  void** const no_extras = nullptr;
+  DRIVER("cuLaunchKernelEx", &config, function(kernel), &args, no_extras);
 }

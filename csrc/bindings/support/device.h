@@ -22,7 +22,6 @@ class Device {
 
   int capability_major() const { return capability_major_; }
   int sm_count() const { return sm_count_; }
-  int l2_bytes() const { return l2_bytes_; }
 
   // Straight from the driver: torch's expandable segments cannot be shared through IPC.
   std::shared_ptr<void> allocate(size_t bytes) const;
@@ -41,13 +40,22 @@ class Device {
     launch_with(kernel, grid, threads, stream, &args);
   }
 
+  // For a kernel that, built for sm_90 or later, waits for the previous one itself.
+  template <class Args>
+  void launch_early(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+                    Args args) const {
+    launch_early_with(kernel, grid, threads, stream, &args);
+  }
+
  private:
   explicit Device(int index);
   void* function(const std::string& kernel) const;
   void launch_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
                    void* args) const;
+  void launch_early_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+                         void* args) const;
 
   void* context_;
-  int sm_count_, l2_bytes_, capability_major_;
+  int sm_count_, capability_major_;
   std::unordered_map<std::string, void*> functions_;
 };

@@ -49,7 +49,7 @@ DType Tensor::dtype_among(const py::capsule& capsule, const std::string& name,
 }
 
 Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
-               std::initializer_list<int64_t> shape, int alignment)
+               std::initializer_list<int64_t> shape, int alignment, Layout layout)
     : Tensor(capsule, std::move(name)) {
   if (!has(dtype)) refuse(std::string("have dtype ") + dtype.name);
 
@@ -64,10 +64,13 @@ Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
   }
 
   int64_t stride = 1;
-  for (int axis = fields_->axes - 1; fields_->strides && axis >= 0; stride *= size(axis--)) {
-    if (size(axis) > 1 && fields_->strides[axis] != stride) refuse("be contiguous");
+  for (int axis = fields_->axes - 1; axis >= 0; stride *= size(axis--)) {
+    first_stride_ = fields_->strides && size(axis) > 1 ? fields_->strides[axis] : stride;
+    if (first_stride_ != stride && (axis > 0 || layout == Layout::kContiguous))
+      refuse("be contiguous");
   }
-  if (reinterpret_cast<uintptr_t>(data()) % alignment) {
+  const int64_t step = layout == Layout::kContiguous ? 0 : first_stride_ * dtype.bits / 8;
+  if (reinterpret_cast<uintptr_t>(data()) % alignment || step % alignment) {
     refuse("be aligned to " + std::to_string(alignment) + " bytes");
   }
 }

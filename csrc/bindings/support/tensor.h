@@ -13,7 +13,7 @@ struct DType {
   const char* name;
 };
 
-constexpr DType kUint8{1, 8, "uint8"}, kInt32{0, 32, "int32"};
+constexpr DType kUint8{1, 8, "uint8"}, kInt32{0, 32, "int32"}, kInt64{0, 64, "int64"};
 constexpr DType kFloat16{2, 16, "float16"}, kFloat32{2, 32, "float32"};
 constexpr DType kBfloat16{4, 16, "bfloat16"};
 
@@ -21,15 +21,19 @@ class Tensor {
  public:
   static constexpr int64_t kAnySize = -1;
 
-  // Requires the dtype, the shape, contiguity and an aligned address.
+  enum class Layout { kContiguous, kAnyFirstStride };
+
+  // Requires the dtype, the shape, the layout and aligned addresses.
   Tensor(const py::capsule& capsule, std::string name, DType dtype,
-         std::initializer_list<int64_t> shape, int alignment = 16);
+         std::initializer_list<int64_t> shape, int alignment = 16,
+         Layout layout = Layout::kContiguous);
 
   // The one of `choices` that the capsule holds.
   static DType dtype_among(const py::capsule& capsule, const std::string& name,
                            std::initializer_list<DType> choices);
 
   int64_t size(int axis) const;
+  int64_t first_stride() const { return first_stride_; }
   void* data() const;
 
   // The index of the CUDA device that holds all of `tensors`. Null stands for an absent one.
@@ -45,6 +49,7 @@ class Tensor {
 
   const Fields* fields_;
   std::string name_;
+  int64_t first_stride_ = 0;
 };
 
 // A tensor that the caller may leave out.

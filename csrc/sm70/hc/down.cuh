@@ -3,7 +3,6 @@
 
 #include "common/activations.cuh"
 #include "common/peer_links.cuh"
-#include "common/prefetch.cuh"
 #include "common/reductions.cuh"
 #include "common/units.cuh"
 #include "sm70/hc.h"
@@ -28,7 +27,6 @@ __device__ __forceinline__ void hc_down(const HcDownArgs& args) {
   for (int stream = 0; stream < kHcStreams; ++stream) {
     x[stream] = load_unit(args.normed, (token * kHcStreams + stream) * args.stream_units + unit);
   }
-  if (token == 0) prefetch(args.up_weight, blockIdx.y, gridDim.y);
 
   float sum = 0.0f;
 #pragma unroll

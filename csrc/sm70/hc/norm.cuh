@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/activations.cuh"
-#include "common/prefetch.cuh"
 #include "common/reductions.cuh"
 #include "common/units.cuh"
 #include "sm70/hc.h"
@@ -11,7 +10,6 @@ template <class Type>
 __device__ __forceinline__ void hc_norm(const HcNormArgs& args) {
   __shared__ float partials[kHcMaxThreads / kWarpSize];
   const int row = blockIdx.x, thread = threadIdx.x;
-  if (row >= args.rows) return prefetch(args.down_weight, row - args.rows, gridDim.x - args.rows);
 
   const bool live = thread < args.stream_units;
   const int unit = live ? thread : 0, at = row * args.stream_units + unit;

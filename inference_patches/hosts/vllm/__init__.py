@@ -66,13 +66,13 @@ def register() -> None:
         return
     for warning in envs.stray_flag_warnings():
         logger.warning(warning)
-    if not any(flag.is_set() for flag in envs.FLAGS):
+    if not any(flag.is_set() for flag in envs.VLLM_FLAGS):
         return
 
     from vllm.envs import environment_variables
 
     # vLLM hashes these into its compile-cache key, and warns about variables that are not listed.
-    environment_variables.update({flag.name: flag.is_on for flag in envs.FLAGS})
+    environment_variables.update({flag.name: flag.is_on for flag in envs.VLLM_FLAGS})
     envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
     if routes := envs.requested_routes():
         if routes.hyper_connection:

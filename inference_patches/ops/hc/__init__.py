@@ -46,13 +46,20 @@ def _readable(inputs: Inputs) -> list[torch.Tensor | None]:
     return [None if tensor is None else devices.aligned(tensor) for tensor in inputs]
 
 
-def _down_over_ranks(out: Stages, weights: Weights, channel: PeerChannel) -> None:
-    device = out.normed.device
-    wholes = out.lowrank, out.injection
-    shares = [
-        None if t is None else t.new_empty(len(t), t.shape[1] // channel.ranks) for t in wholes
+def _down(out: Stages, weights: Weights, channel: PeerChannel | None) -> None:
+    device, wholes = out.normed.device, (out.lowrank, out.injection)
+    rows = [
+        weights.down[: weights.lowrank],
+        weights.down[weights.lowrank :] if weights.injects else None,
     ]
-    devices.launch("hc.down", device, out.normed, weights.down, weights.up, *shares, channel.memory)
+    if channel is None:
+        devices.launch("hc.down", device, out.normed, *rows, *wholes)
+        return
+    own_rows = [None if part is None else part.chunk(channel.ranks)[channel.rank] for part in rows]
+    shares = [
+        None if part is None else part.new_empty(len(out.normed), len(part)) for part in own_rows
+    ]
+    devices.launch("hc.down", device, out.normed, *own_rows, *shares)
     devices.launch("hc.gather", device, *shares, *wholes, channel.memory)
 
 
@@ -71,16 +78,11 @@ def mix_into(
                 target.copy_(values)
         return
 
-    peers = channel.memory if channel else None
-    norm_weights = weights.norm, weights.eps, weights.down, weights.lowrank
     devices.launch(
-        "hc.norm", device, *_readable(inputs), *norm_weights, combined, out.normed, peers
+        "hc.norm", device, *_readable(inputs), weights.norm, weights.eps, combined, out.normed
     )
-    if channel:
-        _down_over_ranks(out, weights, channel)
-    else:
-        down_outputs = out.lowrank, out.injection
-        devices.launch("hc.down", device, out.normed, weights.down, weights.up, *down_outputs, None)
+    _down(out, weights, channel)
+    peers = channel.memory if channel else None
     lowrank = devices.aligned(out.lowrank)
     devices.launch("hc.up", device, lowrank, out.normed, weights.up, out.mixed, peers)
 
@@ -96,5 +98,5 @@ def combine(inputs: Inputs) -> torch.Tensor:
     if not inputs.state.is_cuda:
         return reference.combine(inputs)
     combined = inputs.state.new_empty(inputs.state.shape)
-    devices.launch("hc.combine", combined.device, *_readable(inputs), combined)
+    devices.launch("hc.norm", combined.device, *_readable(inputs), None, 0.0, combined, None)
     return combined

@@ -45,11 +45,12 @@ def close_to_fp64(case: str, actual: torch.Tensor, exact: torch.Tensor, limit: f
     return Check(case, ratio <= limit, f"error {ratio:.2f} x one rounding (limit {limit})")
 
 
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view({2: torch.int16, 4: torch.int32}[tensor.itemsize])
+
+
 def same_bits(case: str, ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> Check:
     if not all(map(_is_meaningful, (*ours, *theirs))):
         return Check(case, False, "not finite, all zero, or written out of bounds")
-    differing = sum(
-        int((a.view(torch.int16) != b.view(torch.int16)).sum())
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    differing = sum(int((_bits(a) != _bits(b)).sum()) for a, b in zip(ours, theirs, strict=True))
     return Check(case, differing == 0, f"{differing} of {sum(t.numel() for t in ours)} differ")
