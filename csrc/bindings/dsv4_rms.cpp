@@ -50,12 +50,12 @@ void rope(const py::capsule& x_capsule, float eps, const py::capsule& rotations_
   if (out.first_stride() < heads * kHeadWidth) out.refuse("not overlap itself");
   const Device& device = Device::at(Tensor::common_device({&x, &rotations, &positions, &out}));
 
-  device.launch_early(std::string("dsv4_rms_rope_") + dtype.name,
-                      {ceil_div(tokens * heads, kRmsThreads / kWarpSize)}, kRmsThreads, stream,
-                      RmsRopeArgs{x.data(), out.data(), x.first_stride(), out.first_stride(),
-                                  static_cast<const float*>(rotations.data()), positions.data(),
-                                  unsigned(tokens * heads), unsigned(heads),
-                                  unsigned(rotations.size(0)), index.bits == 64, eps});
+  device.launch_early(
+      std::string("dsv4_rms_rope_") + dtype.name,
+      {ceil_div(tokens * heads, kRmsThreads / kWarpSize)}, kRmsThreads, stream,
+      RmsRopeArgs{x.data(), out.data(), x.first_stride(), out.first_stride(),
+                  static_cast<const float*>(rotations.data()), positions.data(), unsigned(tokens),
+                  unsigned(heads), unsigned(rotations.size(0)), index.bits == 64, eps});
 }
 
 const Binding binding([](py::module_& module) {

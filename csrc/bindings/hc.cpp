@@ -1,6 +1,7 @@
 #include "sm70/hc.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "bindings/support/device.h"
 #include "bindings/support/peer_memory.h"
@@ -29,69 +30,99 @@ struct Streams : Tensor {
     }
   }
 
-  std::string kernel(const char* stage) const { return stage + std::string(dtype.name); }
+  std::string kernel(const std::string& stage) const { return stage + dtype.name; }
   int threads() const { return ceil_div(units, kWarpSize) * kWarpSize; }
 
   DType dtype;
   int tokens, width, hidden, units;
 };
 
-// The combine, the norm, or both: whichever has its output given.
-void norm(const py::capsule& state_capsule, const OptionalCapsule& output_capsule,
-          const OptionalCapsule& injection_capsule, const OptionalCapsule& weight_capsule,
-          float eps, const OptionalCapsule& combined_capsule, const OptionalCapsule& normed_capsule,
-          uintptr_t stream) {
-  const Streams state(state_capsule, "state");
-  const DType dtype = state.dtype;
-  const OptionalTensor output(output_capsule, "block_output", dtype, {state.tokens, state.hidden});
-  const OptionalTensor injection(injection_capsule, "injection", dtype, {state.tokens, kHcStreams},
-                                 2);
-  const OptionalTensor weight(weight_capsule, "weight", dtype, {kAny});
-  const OptionalTensor combined(combined_capsule, "combined", dtype, {state.tokens, state.width});
-  const OptionalTensor normed(normed_capsule, "normed", dtype, {state.tokens, state.width});
-  if (!output.get() != !combined.get() || !weight.get() != !normed.get()) {
-    throw py::value_error("block_output and combined, and weight and normed, must come together");
-  }
-  const bool shares_weight = weight.get() && weight.get()->size(0) != state.width;
-  if (shares_weight && weight.get()->size(0) != state.hidden) {
-    weight.get()->refuse("be as wide as one stream or as all");
-  }
-  const Device& device = Device::at(Tensor::common_device(
-      {&state, output.get(), injection.get(), weight.get(), combined.get(), normed.get()}));
+// Block output, injection and weight, eps, and the outputs `combined` and `normed`.
+using NormCapsules = std::tuple<OptionalCapsule, OptionalCapsule, OptionalCapsule, float,
+                                OptionalCapsule, OptionalCapsule>;
+// Rows of the low-rank and the injection weight, such as one rank's, and an output for each.
+using DownCapsules = std::tuple<py::capsule, OptionalCapsule, py::capsule, OptionalCapsule>;
+// The tensors of a call. They are checked for their device last, and a deque does not move them.
+using Tensors = std::deque<OptionalTensor>;
 
-  device.launch(
-      state.kernel("hc_norm_"), {state.tokens * kHcStreams}, state.threads(), stream,
-      HcNormArgs{state.data(), output.data(), injection.data(), weight.data(), combined.data(),
-                 normed.data(), state.units, shares_weight ? 0 : state.units, eps});
+const Device& device_of(const Streams& streams, const Tensors& others) {
+  std::vector<const Tensor*> all{&streams};
+  for (const OptionalTensor& tensor : others) all.push_back(tensor.get());
+  return Device::at(Tensor::common_device(all));
 }
 
-// Takes any rows of the two weights, such as one rank's. A final mixer has no injection.
-void down(const py::capsule& normed_capsule, const py::capsule& lowrank_weight_capsule,
-          const OptionalCapsule& injection_weight_capsule, const py::capsule& lowrank_capsule,
-          const OptionalCapsule& injection_capsule, uintptr_t stream) {
-  const Streams normed(normed_capsule, "normed");
-  const DType dtype = normed.dtype;
-  const Tensor lowrank_weight(lowrank_weight_capsule, "lowrank_weight", dtype,
-                              {kAny, normed.width});
-  const OptionalTensor injection_weight(injection_weight_capsule, "injection_weight", dtype,
-                                        {kAny, normed.width});
-  const int rows = lowrank_weight.size(0);
-  const int injection_rows = injection_weight.get() ? injection_weight.get()->size(0) : 0;
-  if (rows > kMaxLowrank || injection_rows > kHcStreams)
-    lowrank_weight.refuse("have up to 320 rows, and the injection's 4");
-  if (injection_capsule.has_value() != (injection_rows > 0)) {
-    throw py::value_error("injection_weight and injection must come together");
+HcNormArgs norm_args(const Streams& state, const NormCapsules& capsules, Tensors& tensors) {
+  const auto& [output_capsule, injection_capsule, weight_capsule, eps, combined_capsule,
+               normed_capsule] = capsules;
+  const auto read = [&](const OptionalCapsule& capsule, const char* name,
+                        std::initializer_list<int64_t> shape, int alignment = 16) {
+    return tensors.emplace_back(capsule, name, state.dtype, shape, alignment).data();
+  };
+  if (!output_capsule != !combined_capsule || !weight_capsule != !normed_capsule) {
+    throw py::value_error("block_output and combined, and weight and normed, must come together");
   }
-  const Tensor lowrank(lowrank_capsule, "lowrank", dtype, {normed.tokens, rows}, 2);
-  const OptionalTensor injection(injection_capsule, "injection", dtype,
-                                 {normed.tokens, injection_rows}, 2);
-  const Device& device = Device::at(Tensor::common_device(
-      {&normed, &lowrank_weight, injection_weight.get(), &lowrank, injection.get()}));
+  const void* const weight = read(weight_capsule, "weight", {kAny});
+  const int64_t weights = weight ? tensors.back().get()->size(0) : state.width;
+  if (weights != state.width && weights != state.hidden) {
+    throw py::value_error("weight must be as wide as one stream or as all");
+  }
+  return {state.data(),
+          read(output_capsule, "block_output", {state.tokens, state.hidden}),
+          read(injection_capsule, "injection", {state.tokens, kHcStreams}, 2),
+          weight,
+          read(combined_capsule, "combined", {state.tokens, state.width}),
+          read(normed_capsule, "normed", {state.tokens, state.width}),
+          state.units,
+          weights == state.width ? state.units : 0,
+          eps};
+}
 
-  device.launch(normed.kernel("hc_down_"), {normed.tokens, rows + injection_rows}, normed.threads(),
-                stream,
-                HcDownArgs{normed.data(), lowrank_weight.data(), injection_weight.data(),
-                           lowrank.data(), injection.data(), rows, injection_rows, normed.units});
+HcDownArgs down_args(const Streams& streams, const DownCapsules& capsules, Tensors& tensors) {
+  const auto& [lowrank_weight, injection_weight, lowrank, injection] = capsules;
+  if (!injection_weight != !injection)
+    throw py::value_error("injection_weight and injection must come together");
+  // The weight, its rows, and its output.
+  const auto read = [&](const OptionalCapsule& weight, const OptionalCapsule& out,
+                        const std::string& name) {
+    using Shape = std::initializer_list<int64_t>;
+    const OptionalTensor& rows =
+        tensors.emplace_back(weight, name + "_weight", streams.dtype, Shape{kAny, streams.width});
+    const int count = weight ? rows.get()->size(0) : 0;
+    if (count > kMaxLowrank) rows.get()->refuse("have at most 320 rows");
+    return std::tuple(
+        rows.data(), count,
+        tensors.emplace_back(out, name, streams.dtype, Shape{streams.tokens, count}, 2).data());
+  };
+  HcDownArgs args{};
+  std::tie(args.lowrank_weight, args.lowrank_rows, args.lowrank) =
+      read(lowrank_weight, lowrank, "lowrank");
+  std::tie(args.injection_weight, args.injection_rows, args.injection) =
+      read(injection_weight, injection, "injection");
+  args.stream_units = streams.units;
+  return args;
+}
+
+// The combine and the norm, whichever has its output given, and then any down projection.
+void norm_down(const py::capsule& state_capsule, const NormCapsules& norm_capsules,
+               const std::optional<DownCapsules>& down_capsules, uintptr_t stream) {
+  const Streams state(state_capsule, "state");
+  Tensors tensors;
+  const HcNormArgs norm = norm_args(state, norm_capsules, tensors);
+  HcDownArgs down = down_capsules ? down_args(state, *down_capsules, tensors) : HcDownArgs{};
+  if (down_capsules && !norm.normed) throw py::value_error("a down projection must follow a norm");
+  const Device& device = device_of(state, tensors);
+
+  down.normed = norm.normed;
+  const int rows = down.lowrank_rows + down.injection_rows, threads = state.threads();
+  if (rows && state.tokens == 1 && threads <= kHcFusedThreads) {
+    // As few rows a block as leave no SM with two blocks, among the kernels that there are.
+    const int wanted = ceil_div(rows, device.sm_count()), block_rows = wanted > 3 ? 5 : wanted;
+    device.launch(state.kernel("hc_norm_down" + std::to_string(block_rows) + "_"),
+                  {ceil_div(rows, block_rows)}, {threads, 2}, stream, HcNormDownArgs{norm, down});
+    return;
+  }
+  device.launch(state.kernel("hc_norm_"), {state.tokens * kHcStreams}, threads, stream, norm);
+  if (rows) device.launch(state.kernel("hc_down_"), {state.tokens, rows}, threads, stream, down);
 }
 
 void gather(const py::capsule& lowrank_share_capsule,
@@ -135,27 +166,35 @@ void up(const py::capsule& lowrank_capsule, const py::capsule& normed_capsule,
   const int index = Tensor::common_device({&lowrank, &normed, &weight, &mixed});
   const Device& device = Device::at(index);
 
-  const std::string kernel = normed.kernel("hc_up_");
   const PeerLinks links =
       peers ? peers->links(Lane::kHyperConnection, index) : PeerLinks{{}, {}, {}, {}, 0, 1};
   if (normed.units % links.ranks) normed.refuse("split into whole units over the ranks");
   static_assert(kHcMaxTokens * kHcMaxThreads / 2 <= kPeerCells);
   const int tiles = normed.units / links.ranks;
+  const HcUpArgs args{lowrank.data(),
+                      normed.data(),
+                      weight.data(),
+                      mixed.data(),
+                      int(lowrank.size(1) / kUnitValues),
+                      normed.hidden,
+                      normed.tokens,
+                      tiles,
+                      links};
+  if (!peers && normed.tokens == 1) {
+    // Small blocks share the columns out over the SMs more evenly.
+    constexpr int kWarps = 4;
+    return device.launch(normed.kernel("hc_up_single_"), {normed.hidden / kWarps},
+                         kWarps * kWarpSize, stream, args);
+  }
   // Blocks that wait for a peer must all be resident, and leave half the card to the other lane.
+  const std::string kernel = normed.kernel(normed.tokens == 1 ? "hc_up_token_" : "hc_up_batch_");
   const int room =
       peers ? device.resident_blocks(kernel, kHcUpThreads) / (2 * peers->cohabitants()) : tiles;
-  device.launch(
-      kernel, {std::clamp(room, 1, tiles)}, kHcUpThreads, stream,
-      HcUpArgs{lowrank.data(), normed.data(), weight.data(), mixed.data(),
-               int(lowrank.size(1) / kUnitValues), normed.hidden, normed.tokens, tiles, links});
+  device.launch(kernel, {std::clamp(room, 1, tiles)}, kHcUpThreads, stream, args);
 }
 
 const Binding binding([](py::module_& module) {
-  module.def_submodule("hc")
-      .def("norm", &norm)
-      .def("down", &down)
-      .def("gather", &gather)
-      .def("up", &up);
+  module.def_submodule("hc").def("norm_down", &norm_down).def("gather", &gather).def("up", &up);
 });
 
 }  // namespace

@@ -41,6 +41,11 @@ __device__ __forceinline__ void store_volatile(void* address, const uint4& value
                : "memory");
 }
 
+// __syncthreads() for the given number of a block's threads, in whole warps. Id 0 is its own.
+__device__ __forceinline__ void wait_at_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
+}
+
 __device__ __forceinline__ unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -61,23 +61,19 @@ __device__ __forceinline__ void forward_with_rope(const RmsRopeArgs& args) {
   const unsigned token = row / args.heads, head_start = row % args.heads * kHeadWidth;
   const int front = threadIdx.x % kWarpSize * kUnitValues, back = front + kRmsChunk;
   const int rope_column = back - (kHeadWidth - kRopeWidth);
+  if (token >= args.tokens) return;
   overlap_with_neighbour_launches();
-  if (row >= args.rows) return;
 
   const unsigned long long position = args.has_64_bit_positions
                                           ? static_cast<const long long*>(args.positions)[token]
                                           : static_cast<const int*>(args.positions)[token];
   const long long start = token * args.x_token_stride + head_start;
-  const Values x_front = Memory::load(args.x, start + front),
-               x_back = Memory::load(args.x, start + back);
-  // Volatile, or ptxas moves these loads behind the norm. A position outside the table gives NaN.
-  uint4 turns[2] = {{~0u, ~0u, ~0u, ~0u}, {~0u, ~0u, ~0u, ~0u}};
+  const Values x_front = Memory::load(args.x, start + front, true);
+  const Values x_back = Memory::load(args.x, start + back, true);
+  Values turn = Values::of([](int) { return __uint_as_float(~0u); });  // NaN outside the table
   if (rope_column >= 0 && position < args.table_rows) {
-    const float* rotations = args.rotations + position * kRopeWidth + rope_column;
-    turns[0] = load_volatile(rotations);
-    turns[1] = load_volatile(rotations + kUnitValues / 2);
+    turn = Memory32::load(args.rotations, position * kRopeWidth + rope_column, true);
   }
-  const auto turn = [&](int i) { return __uint_as_float(word_of(turns[i / 4], i % 4)); };
 
   const float scale = RowShape<kHeadWidth>{}.inverse_rms(
       [&](int column) { return column == front ? x_front : x_back; }, args.eps);
@@ -90,8 +86,8 @@ __device__ __forceinline__ void forward_with_rope(const RmsRopeArgs& args) {
 #pragma unroll
     for (int i = 0; i < kUnitValues; i += 2) {
       const float real = Memory::round(tail.at[i]), imaginary = Memory::round(tail.at[i + 1]);
-      tail.at[i] = fmaf(real, turn(i), -(imaginary * turn(i + 1)));
-      tail.at[i + 1] = fmaf(real, turn(i + 1), imaginary * turn(i));
+      tail.at[i] = fmaf(real, turn.at[i], -(imaginary * turn.at[i + 1]));
+      tail.at[i + 1] = fmaf(real, turn.at[i + 1], imaginary * turn.at[i]);
     }
   }
   Memory::store(args.out, out_start + back, tail);

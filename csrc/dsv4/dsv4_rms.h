@@ -25,7 +25,7 @@ struct RmsRopeArgs {
   long long x_token_stride, out_token_stride;  // in values
   const float* rotations;                      // [positions, 32, (cos, sin)]
   const void* positions;
-  unsigned rows, heads, table_rows;
+  unsigned tokens, heads, table_rows;
   bool has_64_bit_positions;
   float eps;
 };

@@ -1,6 +1,7 @@
 // Eight consecutive values of a row in FP32, whatever their type in memory.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "common/units.cuh"
 
 struct Values {
@@ -12,11 +13,18 @@ struct Values {
   }
 };
 
+// The compiler may repeat or move a read-only load at will, even above the wait for the kernel that
+// writes its data. A `fresh` one stays where it is.
+__device__ __forceinline__ uint4 load_bytes(const void* address, bool fresh) {
+  return fresh ? load_volatile(address) : load_unit(address, 0);
+}
+
 // `index` counts values, and is a multiple of eight.
 template <class Type>
 struct Memory16 {
-  __device__ __forceinline__ static Values load(const void* base, long long index) {
-    const uint4 unit = load_unit(static_cast<const Bits16*>(base) + index, 0);
+  __device__ __forceinline__ static Values load(const void* base, long long index,
+                                                bool fresh = false) {
+    const uint4 unit = load_bytes(static_cast<const Bits16*>(base) + index, fresh);
     return Values::of([&](int i) { return value_of<Type>(unit, i); });
   }
   __device__ __forceinline__ static void store(void* base, long long index, const Values& values) {
@@ -28,10 +36,11 @@ struct Memory16 {
 };
 
 struct Memory32 {
-  __device__ __forceinline__ static Values load(const void* base, long long index) {
-    const float4* halves = reinterpret_cast<const float4*>(static_cast<const float*>(base) + index);
-    const float4 a = __ldg(halves), b = __ldg(halves + 1);
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  __device__ __forceinline__ static Values load(const void* base, long long index,
+                                                bool fresh = false) {
+    const float* values = static_cast<const float*>(base) + index;
+    const uint4 halves[] = {load_bytes(values, fresh), load_bytes(values + 4, fresh)};
+    return Values::of([&](int i) { return __uint_as_float(word_of(halves[i / 4], i % 4)); });
   }
   __device__ __forceinline__ static void store(void* base, long long index, const Values& values) {
     float4* halves = reinterpret_cast<float4*>(static_cast<float*>(base) + index);

@@ -8,7 +8,8 @@
 
 constexpr int kHcStreams = 4;
 constexpr int kHcMaxTokens = 8;
-constexpr int kHcMaxThreads = 1024;  // norm and down have one for each unit of a stream
+constexpr int kHcMaxThreads = 1024;   // norm and down have one for each unit of a stream
+constexpr int kHcFusedThreads = 320;  // in each of two teams: the registers allow no more
 
 constexpr int kHcUpLanes = kWarpSize / kHcStreams;  // that share a row of the up weight
 constexpr int kHcUpUnits = 5;                       // at most, for each of those lanes
@@ -34,6 +35,11 @@ struct HcDownArgs {
   void* injection;
   int lowrank_rows, injection_rows;
   int stream_units;
+};
+
+struct HcNormDownArgs {
+  HcNormArgs norm;
+  HcDownArgs down;
 };
 
 struct HcGatherArgs {

@@ -38,7 +38,7 @@ def test_decode_takes_the_route_on_the_hosts_own_weights_and_prefill_does_not(de
     assert module.routes_taken == {"hyper-connection": "fused"} and isinstance(module, HostModule)
 
     module.input_mix_weight_up.weight.neg_()  # as a reload in place would
-    inputs = random_inputs(8, 64, torch.bfloat16, device)
+    inputs = random_inputs(4, 64, torch.bfloat16, device)
     expected = hc.mix(weights, inputs)
     state, mixed, injection = module.combine_and_mix(*inputs)
     assert same_bits(state, expected.state) and same_bits(mixed, expected.mixed)
@@ -48,6 +48,7 @@ def test_decode_takes_the_route_on_the_hosts_own_weights_and_prefill_does_not(de
     prefill = random_inputs(9, 64, torch.bfloat16, device)
     results = module.mix(prefill.state), module.combine_and_mix(*prefill), module.combine(*prefill)
     assert results == ("the host's",) * 3
+    assert module.mix(prefill.state[:5]) == "the host's"
 
 
 @pytest.mark.parametrize(

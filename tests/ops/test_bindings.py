@@ -19,6 +19,16 @@ def weight(format, rows):
     return native_weight(pack(random_stored(format, rows, 32)))
 
 
+def norm(**changes):
+    inputs = {"output": half(2, 16), "injection": half(2, 4), "weight": half(64), "eps": 1e-6}
+    return tuple((inputs | {"combined": half(2, 64), "normed": half(2, 64)} | changes).values())
+
+
+def down(**changes):
+    weights = {"lowrank_weight": half(8, 64), "injection_weight": half(4, 64)}
+    return tuple((weights | {"lowrank": half(2, 8), "injection": half(2, 4)} | changes).values())
+
+
 FP8, NVFP4 = weight("fp8", 8), weight("nvfp4", 8)
 VALID = {
     "linear": {"x": half(2, 32), "weight": NVFP4, "out": half(2, 8)},
@@ -34,14 +44,7 @@ VALID = {
         **{"x": half(2, 64), "z": half(2, 64), "weight": half(64)},
         **{"eps": 1e-6, "silu": True, "out": half(2, 64)},
     },
-    "hc.norm": {
-        **{"state": half(2, 64), "output": half(2, 16), "injection": half(2, 4)},
-        **{"weight": half(64), "eps": 1e-6, "combined": half(2, 64), "normed": half(2, 64)},
-    },
-    "hc.down": {
-        **{"normed": half(2, 64), "lowrank_weight": half(8, 64), "injection_weight": half(4, 64)},
-        **{"lowrank": half(2, 8), "injection": half(2, 4)},
-    },
+    "hc.norm_down": {"state": half(2, 64), "norm": norm(), "down": down()},
     "hc.up": {
         **{"lowrank": half(2, 8), "normed": half(2, 64), "up": half(64, 8)},
         **{"mixed": half(2, 16), "peers": None},
@@ -86,16 +89,25 @@ VALID = {
         ("gated_norm", {"z": half(1, 64)}, "z must have shape"),
         ("gated_norm", {"weight": half(64).float()}, "weight must have dtype"),
         ("gated_norm", {"out": half(64, 2).T}, "out must be contiguous"),
-        ("hc.norm", {"state": half(2, 64).float()}, "float16 or bfloat16"),
-        ("hc.norm", {"state": half(9, 64)}, "at most 8 rows"),
-        ("hc.norm", {"state": half(2, 48)}, "4 streams of a multiple of 8"),
-        ("hc.norm", {"output": half(2, 16).bfloat16()}, "block_output must have dtype float16"),
-        ("hc.norm", {"combined": None}, "must come together"),
-        ("hc.norm", {"injection": half(1, 4)}, "injection must have shape"),
-        ("hc.norm", {"weight": half(32)}, "as wide as one stream or as all"),
-        ("hc.down", {"lowrank_weight": half(8, 32)}, "lowrank_weight must have shape"),
-        ("hc.down", {"injection": None}, "must come together"),
-        ("hc.down", {"lowrank": half(2, 7)}, r"lowrank must have shape \[2, 8\]"),
+        ("hc.norm_down", {"state": half(2, 64).float()}, "float16 or bfloat16"),
+        ("hc.norm_down", {"state": half(9, 64)}, "at most 8 rows"),
+        ("hc.norm_down", {"state": half(2, 48)}, "4 streams of a multiple of 8"),
+        (
+            "hc.norm_down",
+            {"norm": norm(output=half(2, 16).bfloat16())},
+            "block_output must have dtype float16",
+        ),
+        ("hc.norm_down", {"norm": norm(combined=None)}, "must come together"),
+        ("hc.norm_down", {"norm": norm(injection=half(1, 4))}, "injection must have shape"),
+        ("hc.norm_down", {"norm": norm(weight=half(32))}, "as wide as one stream or as all"),
+        (
+            "hc.norm_down",
+            {"down": down(lowrank_weight=half(8, 32))},
+            "lowrank_weight must have shape",
+        ),
+        ("hc.norm_down", {"down": down(injection=None)}, "must come together"),
+        ("hc.norm_down", {"down": down(lowrank=half(2, 7))}, r"lowrank must have shape \[2, 8\]"),
+        ("hc.norm_down", {"norm": norm(weight=None, normed=None)}, "must follow a norm"),
         ("hc.up", {"lowrank": half(2, 328)}, "up to 320"),
         ("hc.up", {"mixed": half(2, 8)}, "mixed must have shape"),
         ("dsv4_rms.rows", {"x": half(2, 24)}, "a power of two from 8"),

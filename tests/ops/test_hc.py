@@ -62,17 +62,22 @@ def test_combining_apart_changes_no_bit(device, dtype, injected):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_token_has_the_same_bits_in_any_batch(dtype):
+@pytest.mark.parametrize(("hidden", "lowrank"), [*SIZES, (3072, 160), (2056, 120)])
+@pytest.mark.parametrize("given", [1, 2, 3])
+def test_a_token_has_the_same_bits_in_its_fused_launches_and_in_any_batch(
+    dtype, hidden, lowrank, given
+):
     device = torch.device("cuda:0")
     hc.prepare(device)
-    weights, inputs = (
-        random_weights(2560, 320, dtype, device),
-        random_inputs(8, 2560, dtype, device),
-    )
-    whole = hc.mix(weights, inputs)
-    for rows in (slice(0, 1), slice(7, 8), slice(2, 5)):
-        part = hc.mix(weights, hc.Inputs(*(tensor[rows] for tensor in inputs)))
-        assert all(same_bits(some, every[rows]) for some, every in zip(part, whole, strict=True))
+    weights = random_weights(hidden, lowrank, dtype, device, shared_norm=given == 2)
+    for _ in range(20):
+        inputs = random_inputs(8, hidden, dtype, device)[:given]
+        whole = hc.mix(weights, hc.Inputs(*inputs))
+        for rows in [slice(2, 5), *(slice(at, at + 1) for at in range(8))]:
+            part = mix_between_guards(weights, hc.Inputs(*(tensor[rows] for tensor in inputs)))
+            assert all(
+                same_bits(some, every[rows]) for some, every in zip(part, whole, strict=True)
+            )
 
 
 def test_views_give_the_bits_of_their_copies(device):

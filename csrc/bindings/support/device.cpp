@@ -129,21 +129,21 @@ int Device::resident_blocks(const std::string& kernel, int threads) const {
   return per_sm * sm_count_;
 }
 
-void Device::launch_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+void Device::launch_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                          void* args) const {
   const CurrentContext current(context_);
   void** const no_extras = nullptr;
-  DRIVER("cuLaunchKernel", function(kernel), unsigned(grid.x), unsigned(grid.y), 1u,
-         unsigned(threads), 1u, 1u, 0u, reinterpret_cast<void*>(stream), &args, no_extras);
+  DRIVER("cuLaunchKernel", function(kernel), unsigned(grid.x), unsigned(grid.y), 1u, block.x,
+         block.y, 1u, 0u, reinterpret_cast<void*>(stream), &args, no_extras);
 }
 
-void Device::launch_early_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+void Device::launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                                void* args) const {
   constexpr int kPtxVersionAttribute = 5;  // CU_FUNC_ATTRIBUTE_PTX_VERSION
   const CurrentContext current(context_);
   int architecture;
   DRIVER("cuFuncGetAttribute", &architecture, kPtxVersionAttribute, function(kernel));
-  if (architecture < 90) return launch_with(kernel, grid, threads, stream, args);
+  if (architecture < 90) return launch_with(kernel, grid, block, stream, args);
 
   struct {       // CUlaunchAttribute
     int id = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -154,8 +154,7 @@ void Device::launch_early_with(const std::string& kernel, Grid grid, int threads
     uintptr_t stream;
     void* attributes;
     unsigned attribute_count;
-  } config{
-      {unsigned(grid.x), unsigned(grid.y), 1}, {unsigned(threads), 1, 1}, 0, stream, &early, 1};
+  } config{{unsigned(grid.x), unsigned(grid.y), 1}, {block.x, block.y, 1}, 0, stream, &early, 1};
   void** const no_extras = nullptr;
   DRIVER("cuLaunchKernelEx", &config, function(kernel), &args, no_extras);
 }

@@ -12,6 +12,11 @@ struct Grid {
   int64_t x, y = 1;
 };
 
+struct Block {
+  Block(int x, int y = 1) : x(x), y(y) {}
+  unsigned x, y;
+};
+
 struct IpcHandle {
   char bytes[64];
 };
@@ -35,24 +40,24 @@ class Device {
   int resident_blocks(const std::string& kernel, int threads) const;
 
   template <class Args>
-  void launch(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+  void launch(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
               Args args) const {
-    launch_with(kernel, grid, threads, stream, &args);
+    launch_with(kernel, grid, block, stream, &args);
   }
 
   // For a kernel that, built for sm_90 or later, waits for the previous one itself.
   template <class Args>
-  void launch_early(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+  void launch_early(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                     Args args) const {
-    launch_early_with(kernel, grid, threads, stream, &args);
+    launch_early_with(kernel, grid, block, stream, &args);
   }
 
  private:
   explicit Device(int index);
   void* function(const std::string& kernel) const;
-  void launch_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+  void launch_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                    void* args) const;
-  void launch_early_with(const std::string& kernel, Grid grid, int threads, uintptr_t stream,
+  void launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                          void* args) const;
 
   void* context_;

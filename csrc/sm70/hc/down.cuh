@@ -7,45 +7,55 @@
 #include "common/units.cuh"
 #include "sm70/hc.h"
 
-// A thread has the same unit of each stream. The blocks of a row's tokens are neighbours in the
-// grid, so all but one find the row in L2.
+// The same unit of each stream: what one thread has of a row of x or of the weight.
+struct StreamUnits {
+  uint4 at[kHcStreams];
+};
+
+// Rows are numbered through the low-rank ones and on through the injection's.
+__device__ __forceinline__ const uint4* down_row(const HcDownArgs& args, int row) {
+  const bool is_injection = row >= args.lowrank_rows;
+  return static_cast<const uint4*>(is_injection ? args.injection_weight : args.lowrank_weight) +
+         (row - (is_injection ? args.lowrank_rows : 0)) * kHcStreams * args.stream_units;
+}
+
+// One whole warp calls this.
 template <class Type>
-__device__ __forceinline__ void hc_down(const HcDownArgs& args) {
-  __shared__ float partials[kHcMaxThreads / kWarpSize];
-  const int thread = threadIdx.x, token = blockIdx.x;
-  const bool is_injection = blockIdx.y >= args.lowrank_rows, live = thread < args.stream_units;
-  const int row = blockIdx.y - (is_injection ? args.lowrank_rows : 0), unit = live ? thread : 0;
-  const uint4* const rows =
-      static_cast<const uint4*>(is_injection ? args.injection_weight : args.lowrank_weight);
-
-  uint4 weights[kHcStreams], x[kHcStreams];
-#pragma unroll
-  for (int stream = 0; stream < kHcStreams; ++stream) {
-    weights[stream] = load_streaming(rows + (row * kHcStreams + stream) * args.stream_units + unit);
-  }
-#pragma unroll
-  for (int stream = 0; stream < kHcStreams; ++stream) {
-    x[stream] = load_unit(args.normed, (token * kHcStreams + stream) * args.stream_units + unit);
-  }
-
-  float sum = 0.0f;
-#pragma unroll
-  for (int stream = 0; stream < kHcStreams; ++stream) {
-    sum = add_dot<Type>(sum, weights[stream], x[stream]);
-  }
-  leave_warp_sum(partials, live ? sum : 0.0f);
-  __syncthreads();
-  if (thread >= kWarpSize) return;
-  sum = sum_of_warps(partials);
-  if (thread > 0) return;
-
-  if (is_injection) {
-    static_cast<Bits16*>(args.injection)[token * args.injection_rows + row] = to_bits<Type>(sum);
+__device__ __forceinline__ void finish_row(const HcDownArgs& args, int token, int row,
+                                           const float* partials) {
+  const float sum = sum_of_warps(partials);
+  if (threadIdx.x % kWarpSize) return;
+  if (row >= args.lowrank_rows) {
+    static_cast<Bits16*>(args.injection)[token * args.injection_rows + row - args.lowrank_rows] =
+        to_bits<Type>(sum);
   } else {
     const float scaled = rounded<Type>(sum) * (1.0f / kHcStreams);
     static_cast<Bits16*>(args.lowrank)[token * args.lowrank_rows + row] =
         to_bits<Type>(scaled * sigmoid(scaled));
   }
+}
+
+// The blocks of a row's tokens are neighbours in the grid, so all but one find the row in L2.
+template <class Type>
+__device__ __forceinline__ void hc_down(const HcDownArgs& args) {
+  __shared__ float partials[kHcMaxThreads / kWarpSize];
+  const int token = blockIdx.x, row = blockIdx.y;
+  const bool live = threadIdx.x < args.stream_units;
+  const int unit = live ? threadIdx.x : 0;
+
+  StreamUnits weights, x;
+#pragma unroll
+  for (int stream = 0; stream < kHcStreams; ++stream) {
+    weights.at[stream] = load_streaming(down_row(args, row) + stream * args.stream_units + unit);
+    x.at[stream] = load_unit(args.normed, (token * kHcStreams + stream) * args.stream_units + unit);
+  }
+  float sum = 0.0f;
+#pragma unroll
+  for (int stream = 0; stream < kHcStreams; ++stream)
+    sum = add_dot<Type>(sum, weights.at[stream], x.at[stream]);
+  leave_warp_sum(partials, live ? sum : 0.0f);
+  __syncthreads();
+  if (threadIdx.x < kWarpSize) finish_row<Type>(args, token, row, partials);
 }
 
 // A block for each token, a thread for each unit and peer. A share's one or two injection logits

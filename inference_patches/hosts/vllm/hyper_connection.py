@@ -13,6 +13,10 @@ from inference_patches.runtime.peer_channel import PeerChannel
 Mixed = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # state, block input, injection
 
 
+# With more tokens and no ranks to share the weights with, the host's tensor-core products win.
+_MAX_UNSHARDED_TOKENS = 4
+
+
 def _weights(module: Any) -> hc.Weights:
     """Read at every call, since the host may reload or move them."""
     if module.use_combine:
@@ -34,7 +38,8 @@ class _Routed:
 
     def _mix(self, inputs: hc.Inputs) -> Mixed | None:
         weights = _weights(self)
-        if contract.refusal(weights, inputs):
+        is_slower = self.channel is None and len(inputs.state) > _MAX_UNSHARDED_TOKENS
+        if is_slower or contract.refusal(weights, inputs):
             return None
         out = hc.mix(weights, inputs, self.channel)
         return out.state, out.mixed, out.injection

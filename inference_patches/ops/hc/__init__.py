@@ -46,21 +46,25 @@ def _readable(inputs: Inputs) -> list[torch.Tensor | None]:
     return [None if tensor is None else devices.aligned(tensor) for tensor in inputs]
 
 
-def _down(out: Stages, weights: Weights, channel: PeerChannel | None) -> None:
-    device, wholes = out.normed.device, (out.lowrank, out.injection)
+def _norm_and_down(
+    out: Stages, weights: Weights, inputs: Inputs, channel: PeerChannel | None
+) -> None:
+    state, block_output, injection = _readable(inputs)
+    combined = None if block_output is None else out.state
+    norm = block_output, injection, weights.norm, weights.eps, combined, out.normed
     rows = [
         weights.down[: weights.lowrank],
         weights.down[weights.lowrank :] if weights.injects else None,
     ]
-    if channel is None:
-        devices.launch("hc.down", device, out.normed, *rows, *wholes)
-        return
-    own_rows = [None if part is None else part.chunk(channel.ranks)[channel.rank] for part in rows]
-    shares = [
-        None if part is None else part.new_empty(len(out.normed), len(part)) for part in own_rows
-    ]
-    devices.launch("hc.down", device, out.normed, *own_rows, *shares)
-    devices.launch("hc.gather", device, *shares, *wholes, channel.memory)
+    wholes = targets = [out.lowrank, out.injection]
+    if channel:
+        rows = [None if part is None else part.chunk(channel.ranks)[channel.rank] for part in rows]
+        targets = [
+            None if part is None else part.new_empty(len(out.normed), len(part)) for part in rows
+        ]
+    devices.launch("hc.norm_down", out.normed.device, state, norm, (*rows, *targets))
+    if channel:
+        devices.launch("hc.gather", out.normed.device, *targets, *wholes, channel.memory)
 
 
 def mix_into(
@@ -70,18 +74,13 @@ def mix_into(
     if reason := refusal(weights, inputs, channel.ranks if channel else 1):
         raise ValueError(f"hyper-connection: {reason}")
     device = inputs.state.device
-    combined = None if inputs.block_output is None else out.state
     if device.type != "cuda":
-        results = reference.mix(weights, inputs)
-        for target, values in zip((combined, *out[1:]), results, strict=True):
+        for target, values in zip(out, reference.mix(weights, inputs), strict=True):
             if target is not None and values is not None:
                 target.copy_(values)
         return
 
-    devices.launch(
-        "hc.norm", device, *_readable(inputs), weights.norm, weights.eps, combined, out.normed
-    )
-    _down(out, weights, channel)
+    _norm_and_down(out, weights, inputs, channel)
     peers = channel.memory if channel else None
     lowrank = devices.aligned(out.lowrank)
     devices.launch("hc.up", device, lowrank, out.normed, weights.up, out.mixed, peers)
@@ -98,5 +97,8 @@ def combine(inputs: Inputs) -> torch.Tensor:
     if not inputs.state.is_cuda:
         return reference.combine(inputs)
     combined = inputs.state.new_empty(inputs.state.shape)
-    devices.launch("hc.norm", combined.device, *_readable(inputs), None, 0.0, combined, None)
+    state, *addends = _readable(inputs)
+    devices.launch(
+        "hc.norm_down", combined.device, state, (*addends, None, 0.0, combined, None), None
+    )
     return combined

@@ -89,8 +89,10 @@ def bench(device: torch.device) -> timing.Report:
         vllm = {"vllm_us": _microseconds(chain.step(tokens, *stock))} if stock else {}
         return {"case": case, "ours_us": ours_us, **vllm, "floor_us": chain.floor_us(ranks)}
 
-    rows = [row(f"chain M={m}", _microseconds(chain.step(m, hc.mix)), m, 1) for m in (1, 4, 8)]
+    rows = [row(f"chain M={m}", _microseconds(chain.step(m, hc.mix)), m, 1) for m in (1, 4)]
     rows.append(row("one rank's share of TP4", _one_share_us(chain, 4), 1, 4))
+    # The gap between launches can grow once a process has captured a few graphs.
+    rows.append(row("chain M=1, timed again", _microseconds(chain.step(1, hc.mix)), 1, 1))
     notes = [f"Each time covers {MODULES} modules and the final mixer. vLLM does not shard them."]
     if not stock:
         notes.append("The `vllm` peer needs a vLLM that has hyper-connection models.")
