@@ -41,9 +41,16 @@ __device__ __forceinline__ void store_volatile(void* address, const uint4& value
                : "memory");
 }
 
-// __syncthreads() for the given number of a block's threads, in whole warps. Id 0 is its own.
-__device__ __forceinline__ void wait_at_barrier(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
+// Barriers for a number of a block's threads, in whole warps. A producer arrives and goes on, and
+// its consumer waits. __syncthreads() has id 0.
+template <int kId>
+__device__ __forceinline__ void wait_at_barrier(int threads) {
+  asm volatile("bar.sync %0, %1;" : : "n"(kId), "r"(threads) : "memory");
+}
+
+template <int kId>
+__device__ __forceinline__ void arrive_at_barrier(int threads) {
+  asm volatile("bar.arrive %0, %1;" : : "n"(kId), "r"(threads) : "memory");
 }
 
 __device__ __forceinline__ unsigned long long nanoseconds() {

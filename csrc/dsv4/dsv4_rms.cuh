@@ -48,10 +48,16 @@ __device__ __forceinline__ void backward(const RmsArgs& args) {
 }
 
 // Programmatic dependent launch, as in the SGLang kernels before and after this one: a launch is
-// set up while the previous kernel runs, and waits here for its results.
-__device__ __forceinline__ void overlap_with_neighbour_launches() {
+// set up while the previous kernel runs, and then waits for its results.
+__device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" : : : "memory");
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 #endif
 }
 
@@ -62,7 +68,7 @@ __device__ __forceinline__ void forward_with_rope(const RmsRopeArgs& args) {
   const int front = threadIdx.x % kWarpSize * kUnitValues, back = front + kRmsChunk;
   const int rope_column = back - (kHeadWidth - kRopeWidth);
   if (token >= args.tokens) return;
-  overlap_with_neighbour_launches();
+  wait_for_previous_kernel();
 
   const unsigned long long position = args.has_64_bit_positions
                                           ? static_cast<const long long*>(args.positions)[token]
@@ -77,6 +83,7 @@ __device__ __forceinline__ void forward_with_rope(const RmsRopeArgs& args) {
 
   const float scale = RowShape<kHeadWidth>{}.inverse_rms(
       [&](int column) { return column == front ? x_front : x_back; }, args.eps);
+  let_next_kernel_launch();
   const long long out_start = token * args.out_token_stride + head_start;
   Memory::store(args.out, out_start + front,
                 Values::of([&](int i) { return x_front.at[i] * scale; }));

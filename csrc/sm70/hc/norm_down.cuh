@@ -25,13 +25,12 @@ __device__ __forceinline__ void norm_team(const HcNormArgs& args, NormedState& n
       args.injection ? __ldg(static_cast<const Bits16*>(args.injection) + lane / kLanes) : 0;
   const uint4 output = args.block_output ? load_unit(args.block_output, unit) : uint4{};
   StreamUnits weights, state;
-  // The weight first and volatile, as in hc_norm.
+  // The weight is volatile, or ptxas moves its load down to its use.
 #pragma unroll
   for (int stream = 0; stream < kHcStreams; ++stream) {
     weights.at[stream] =
         load_volatile(static_cast<const uint4*>(args.weight) + stream * args.weight_stride + unit);
-    state.at[stream] =
-        load_volatile(static_cast<const uint4*>(args.state) + stream * args.stream_units + unit);
+    state.at[stream] = load_unit(args.state, stream * args.stream_units + unit);
   }
 
   const float gain = injection_gain<Type>(logit);
@@ -46,7 +45,7 @@ __device__ __forceinline__ void norm_team(const HcNormArgs& args, NormedState& n
   float* const own = squares[lane / kLanes];
   const float warp_sum = butterfly_sum<kLanes / 2>(scatter_sums<kLanes>(sums, lane));
   if (lane % kLanes == 0) own[thread / kWarpSize] = warp_sum;
-  wait_at_barrier(kSquaresSummed, blockDim.x);
+  wait_at_barrier<kSquaresSummed>(blockDim.x);
 
   const auto of_warp = [&](int warp) { return warp * kWarpSize < blockDim.x ? own[warp] : 0.0f; };
   const float scale = inverse_rms(
@@ -56,7 +55,7 @@ __device__ __forceinline__ void norm_team(const HcNormArgs& args, NormedState& n
     normed[stream][thread] = normalize<Type>(
         state.at[stream], __shfl_sync(kAllLanes, scale, stream * kLanes), weights.at[stream]);
   }
-  wait_at_barrier(kNormed, 2 * blockDim.x);
+  arrive_at_barrier<kNormed>(2 * blockDim.x);
 
   if (blockIdx.x > 0 || !live) return;
 #pragma unroll
@@ -83,7 +82,7 @@ __device__ __forceinline__ void down_team(const HcDownArgs& args, const NormedSt
       weights[i].at[stream] = load_volatile(units + stream * args.stream_units);
     }
   }
-  wait_at_barrier(kNormed, 2 * blockDim.x);
+  wait_at_barrier<kNormed>(2 * blockDim.x);
 
   float sums[kRows] = {};
 #pragma unroll
@@ -94,7 +93,7 @@ __device__ __forceinline__ void down_team(const HcDownArgs& args, const NormedSt
   }
 #pragma unroll
   for (int i = 0; i < kRows; ++i) leave_warp_sum(partials[i], live ? sums[i] : 0.0f);
-  wait_at_barrier(kRowsSummed, blockDim.x);
+  wait_at_barrier<kRowsSummed>(blockDim.x);
 #pragma unroll 1
   for (int i = threadIdx.x / kWarpSize; i < min(kRows, rows - first); i += blockDim.x / kWarpSize) {
     finish_row<Type>(args, 0, first + i, partials[i]);
