@@ -46,10 +46,9 @@ def rotate(normed: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
 
 
 def _has_kernel(x: torch.Tensor) -> bool:
-    on_nvidia = x.is_cuda and torch.version.cuda is not None  # ROCm calls its devices cuda too
-    if not (
-        on_nvidia and x.numel() and x.dtype in _KERNEL_DTYPES and x.shape[-1] in _KERNEL_WIDTHS
-    ):
+    if not (x.numel() and x.dtype in _KERNEL_DTYPES and x.shape[-1] in _KERNEL_WIDTHS):
+        return False
+    if not devices.is_volta_or_newer(x.device):
         return False
     devices.load("dsv4_rms", x.device)
     return True

@@ -16,6 +16,12 @@ def gpus() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
+@functools.cache
+def is_volta_or_newer(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and torch.version.cuda is not None  # ROCm says cuda too
+    return is_nvidia and torch.cuda.get_device_capability(device) >= VOLTA
+
+
 def _major(device: torch.device) -> int:
     # Asks the driver, since tests make torch report a V100 on newer cards.
     return int(native.bindings().capability_major(device.index))

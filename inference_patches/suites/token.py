@@ -123,6 +123,6 @@ def summarize(times: dict[str, list[float]], notes: list[str]) -> Report:
     if spread > _STEADY_SPREAD:
         lines.append(
             f"Runs of one server differ by {spread:.1%}, so smaller differences between servers "
-            "mean nothing. The CPU may be busy, or too slow to keep this GPU fed."
+            "mean nothing. The CPU may be busy."
         )
     return Report([{"case": "1 client", **medians}], notes + lines)

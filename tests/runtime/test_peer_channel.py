@@ -1,4 +1,4 @@
-"""The channel and the kernels on it. All ranks share the first card."""
+"""The channel and the kernels on it. All ranks share the first card, which must be idle."""
 
 import json
 from functools import partial
@@ -26,7 +26,8 @@ def assert_all_pass(by_process):
 
 @pytest.mark.full
 def test_four_streams_are_exact_in_100_000_replays():
-    assert_all_pass(teams.run(partial(sharding.checks, replays=50_000), 4, [CARD]))  # a dtype
+    in_each_dtype = partial(sharding.checks, replays=50_000)
+    assert_all_pass(teams.run(in_each_dtype, 4, [CARD]))
 
 
 def test_four_processes_are_exact_over_ipc_with_expandable_segments(monkeypatch):

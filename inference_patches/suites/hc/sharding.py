@@ -14,6 +14,7 @@ from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.checks import Check
 
 _DRAWS, _ALIGNMENTS, _OVERLAPPING_REPLAYS = 16, 8, 512
+_EXCHANGE = "exchange"
 
 
 def _replay(team: teams.Team, trials: list[Trial], times: int = 1) -> int:
@@ -78,7 +79,7 @@ def checks(team: teams.Team, replays: int = _OVERLAPPING_REPLAYS) -> list[Check]
             for case, wrong in _wrong_counts(team, dtype, replays):
                 done.append(Check(f"{name} {case}", wrong == 0, f"{wrong} values differ"))
     except PeerError as error:
-        return [*done, Check("exchange", False, str(error))]
+        return [*done, Check(_EXCHANGE, False, str(error))]
     last = min(int(channel.generations().max()) for channel in team.channels)
     return [*done, Check("generation wrap", last > 0, f"from {FIRST_GENERATION} to {last}")]
 
@@ -89,18 +90,32 @@ def worst_of_each(by_process: list[list[Check]]) -> list[Check]:
     return list(({check.case: check for check in longest} | faults).values())
 
 
+def _on(cards: list[torch.device], ranks: int, label: str) -> list[Check]:
+    try:
+        found = worst_of_each(teams.run(checks, ranks, cards))
+    except teams.NoChannel as reason:
+        return [Check(f"{ranks} {label}", None, f"a server would run unsharded: {reason}")]
+    return [check._replace(case=f"{ranks} {label}, {check.case}") for check in found]
+
+
+def _on_one_card(card: torch.device, ranks: int) -> Iterator[Check]:
+    """CUDA does not promise that streams run side by side, and while another process uses the
+    card they may not. Processes are slower but take turns, and a real fault shows there too."""
+    for check in _on([card], ranks, "streams"):
+        if check.case.endswith(_EXCHANGE):
+            yield Check(
+                check.case, None, "a stream stalled, as when the card is in use: trying processes"
+            )
+            yield from _on([card] * ranks, ranks, "processes")
+        else:
+            yield check
+
+
 def verify(device: torch.device) -> Iterator[Check]:
     """Asked of every card. Each group of ranks is tried when its first card is."""
-    gpus = devices.gpus()
     for ranks in (2, 4):
-        if device.index % ranks:
-            continue
-        cards = gpus[device.index :][:ranks]
-        if len(cards) < ranks:
-            cards = [device]
-        label = f"{ranks} {'streams' if len(cards) == 1 else 'cards'}"
-        try:
-            for check in worst_of_each(teams.run(checks, ranks, cards)):
-                yield check._replace(case=f"{label}, {check.case}")
-        except teams.NoChannel as reason:
-            yield Check(label, None, f"a server would run unsharded: {reason}")
+        if device.index % ranks == 0:
+            cards = devices.gpus()[device.index :][:ranks]
+            yield from (
+                _on(cards, ranks, "cards") if len(cards) == ranks else _on_one_card(device, ranks)
+            )
