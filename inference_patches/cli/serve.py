@@ -10,20 +10,22 @@ from pathlib import Path
 import torch
 
 from inference_patches import envs
+from inference_patches.checkpoints import files
 from inference_patches.checkpoints.demo import demo_checkpoint
-from inference_patches.errors import CheckpointError
 from inference_patches.hosts.vllm import launch
 from inference_patches.hosts.vllm.arguments import given_options, split_model
 from inference_patches.runtime import devices
 
 
-def _checked(model: str) -> str:
+def _checked(model: str, arguments: list[str]) -> str:
     path = Path(model).expanduser()
     is_local = path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1
     if not is_local:
         return model
-    if not path.is_file() and not (path / "config.json").is_file():
-        raise CheckpointError(f"{model} is not a checkpoint folder: it has no config.json.")
+    if not path.is_file():
+        files.check_config(path)
+        if given_options(arguments).get("--load-format", "auto") in ("auto", "safetensors"):
+            files.check_shards(path)
     return str(path)
 
 
@@ -45,7 +47,7 @@ def run(options: Namespace) -> int:
         if "--served-model-name" not in given_options(arguments):
             arguments += ["--served-model-name", "demo"]
     gpus = [torch.cuda.get_device_capability(device) for device in devices.gpus()]
-    command = launch.plan(_checked(model), arguments, gpus)
+    command = launch.plan(_checked(model, arguments), arguments, gpus)
     os.environ.update(command.environment)
     envs.requested_routes()  # flags that conflict stop here, before vLLM's slow import
 
