@@ -30,7 +30,7 @@ class Flag:
 
 QUANT_LINEAR = Flag(
     "VLLM_SM70_QUANT_LINEAR",
-    "Run compressed-tensors FP8 and NVFP4 linears weight-only, on the Volta kernels.",
+    "Run compressed-tensors and ModelOpt FP8 and NVFP4 linears weight-only, on the Volta kernels.",
 )
 GDN_RMSNORM_ONEPASS = Flag(
     "VLLM_SM70_GDN_RMSNORM_ONEPASS",

@@ -9,6 +9,7 @@ from inference_patches.formats import packed, words
 
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
+_GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")  # the second is ModelOpt's
 
 Stored = Mapping[str, torch.Tensor]  # by the last part of the tensor's name
 
@@ -21,7 +22,7 @@ def check(name: str, stored: Stored) -> None:
             if tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF:
                 raise CheckpointError(f"{name}.{part} holds NaN: download or quantise it again.")
         elif tensor.is_floating_point():
-            factor = tensor.reciprocal() if part == "weight_global_scale" else tensor
+            factor = tensor.reciprocal() if part in _GLOBAL_SCALES else tensor
             if not (tensor.isfinite() & factor.isfinite()).all():
                 fault = "is zero or not finite" if factor is not tensor else "holds NaN or infinity"
                 raise CheckpointError(f"{name}.{part} {fault}: download or quantise it again.")

@@ -14,7 +14,7 @@ from inference_patches.checkpoints import shapes, writer
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.formats.compressed_tensors import quantize
 from tests.oracles.model import dequantized_state, stored_tensors
-from tests.support.checkpoints import LAYERS, altered, with_draft_layer
+from tests.support.checkpoints import LAYERS, altered, as_modelopt, with_draft_layer
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.device_count() > 0, reason="needs the CPU platform: set CUDA_VISIBLE_DEVICES="
@@ -25,7 +25,7 @@ ALL_ROUTES = envs.Routes(linear=True, one_pass_norm=True, fused_projection=True)
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for flag in envs.FLAGS:
+        for flag in (envs.GDN_QPN8_BA_SPLIT, envs.GDN_RMSNORM_ONEPASS, envs.ANY_DEVICE):
             patch.setenv(flag.name, "1")
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.distributed import parallel_state
@@ -294,3 +294,67 @@ def test_an_assembler_without_volta_is_named(host, tmp_path, monkeypatch, releas
             require_volta_assembler()
     else:
         assert require_volta_assembler() is None
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "separate_file", "linears"),
+    [
+        ("MIXED_PRECISION", False, "3 fp16, 8 fp8, 9 nvfp4"),
+        ("MIXED_PRECISION", True, "3 fp16, 8 fp8, 9 nvfp4"),
+        ("NVFP4", False, "3 fp16, 17 nvfp4"),
+        ("NVFP4", True, "3 fp16, 17 nvfp4"),
+        ("FP8", False, "3 fp16, 17 fp8"),
+    ],
+)
+def test_modelopt_loads_with_each_shards_own_scale(
+    load, checkpoint, tmp_path, algorithm, separate_file, linears
+):
+    folder = as_modelopt(checkpoint, tmp_path / "model", algorithm, separate_file)
+    for ranks, rank in ((1, 0), (2, 1)):
+        loaded = load(folder, ranks, rank)
+        assert_rank_holds_its_slices(loaded.model, folder, ranks, rank)
+        assert f"linear: {linears} |" in re.sub(r", \d+ host \(.*?\)", "", loaded.report)
+        assert loaded.config.cache_config.cache_dtype == "auto"
+
+
+MLP = f"{LAYERS}.0.mlp"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda tensors, layers: tensors[f"{MLP}.up_proj.weight_scale_2"].zero_(),
+            "up_proj.weight_scale_2 is zero",
+        ),
+        (lambda tensors, layers: layers.pop(f"{MLP}.up_proj"), "up_proj is not quantised"),
+        (lambda tensors, layers: layers.pop(f"{MLP}.down_proj"), "uint8 codes for .*down_proj"),
+    ],
+)
+def test_a_modelopt_checkpoint_at_odds_with_its_config_is_refused(
+    load, checkpoint, tmp_path, change, message
+):
+    whole = as_modelopt(checkpoint, tmp_path / "whole", "MIXED_PRECISION")
+    folder = altered(
+        whole,
+        tmp_path / "model",
+        lambda tensors, config: change(tensors, config["quantization_config"]["quantized_layers"]),
+    )
+    with pytest.raises(CheckpointError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "layer"),
+    [
+        (r"re:.*self_attn\.[qkv]_proj", "qkv_proj"),
+        ("re:.*out_proj", "out_proj"),
+        ("lm_head", "lm_head"),
+    ],
+)
+def test_codes_in_an_ignored_layer_are_refused(load, checkpoint, tmp_path, ignored, layer):
+    def ignore(tensors, config):
+        config["quantization_config"]["ignore"].append(ignored)
+
+    with pytest.raises(CheckpointError, match=f"float8_e4m3fn codes for .*{layer}"):
+        load(altered(checkpoint, tmp_path / "model", ignore))

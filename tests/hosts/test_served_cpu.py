@@ -13,7 +13,7 @@ from inference_patches.hosts.vllm.launch import vllm_serve
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model
 from tests.support import served
-from tests.support.checkpoints import unquantized
+from tests.support.checkpoints import as_modelopt, unquantized
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
@@ -64,7 +64,10 @@ def test_an_image_request_agrees_with_transformers(one_rank, oracle, checkpoint)
 
 
 def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, tmp_path):
-    flags = {flag.name: "1" for flag in envs.FLAGS if flag is not envs.QUANT_LINEAR}
+    flags = {
+        flag.name: "1"
+        for flag in (envs.GDN_QPN8_BA_SPLIT, envs.GDN_RMSNORM_ONEPASS, envs.ANY_DEVICE)
+    }
     with start([*vllm_serve(), checkpoint, "-tp", "2"], tmp_path, flags) as server:
         assert [served.FUSED in report for report in server.route_reports()] == [True] * 2
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
@@ -132,3 +135,12 @@ def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
         assert "3 one-pass | GDN projection: 3 unfused (its flag is off)" in server.log()
         assert "workspace 0.0 MiB" in server.log()
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("algorithm", "ranks"), [("MIXED_PRECISION", 2), ("NVFP4", 1)])
+def test_modelopt_agrees_with_transformers(checkpoint, tmp_path, algorithm, ranks):
+    folder = as_modelopt(checkpoint, tmp_path / "model", algorithm)
+    with start([*served.SERVE, folder, "-tp", ranks], tmp_path) as server:
+        assert ["nvfp4 |" in report for report in server.route_reports()] == [True] * ranks
+        assert served.worst_distance(server, model.load(folder)) <= served.TOLERANCE

@@ -22,6 +22,9 @@ def dequantized_state(folder):
         modules[module][part] = tensor
     state = {}
     for module, parts in modules.items():
+        if "weight_scale_2" in parts:  # ModelOpt's NVFP4, whose global scale multiplies
+            divisor = 1 / parts["weight_scale_2"].double()
+            parts |= {"weight_packed": parts.pop("weight"), "weight_global_scale": divisor}
         if "weight_scale" in parts:
             parts = {"weight": dense(parts)}
         for part in parts.keys() - {"k_scale", "v_scale"}:

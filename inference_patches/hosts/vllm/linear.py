@@ -1,6 +1,6 @@
 """vLLM linear methods that load a checkpoint's tensors, pack them and run our linear."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.formats import compressed_tensors
+from inference_patches.formats import compressed_tensors, modelopt
 from inference_patches.formats.packed import GROUP, PackedWeight
 from inference_patches.ops import linear
 
@@ -35,6 +35,31 @@ def packed_weight(layer: Any) -> PackedWeight:
         layer.group_scales,
         layer.row_scales,
     )
+
+
+def stored_names(prefix: str, fused_layers: Mapping[str, list[str]]) -> list[str]:
+    """The checkpoint's modules that vLLM fuses into this layer."""
+    parent, dot, leaf = prefix.rpartition(".")
+    return [parent + dot + part for part in fused_layers.get(leaf, [leaf])]
+
+
+def refuse_codes(layer: Any, prefix: str) -> None:
+    """For a layer that is declared unquantised: vLLM would load codes as weights, unscaled."""
+
+    def refusing(host_loader: Callable[..., None]) -> Callable[..., None]:
+        def load(parameter: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+            if tensor.itemsize == 1:
+                raise CheckpointError(
+                    f"The checkpoint holds {tensor.dtype} codes for {prefix}, which its "
+                    "quantization_config does not declare quantised. Correct its ignore list."
+                )
+            host_loader(parameter, tensor, *args, **kwargs)
+
+        return load
+
+    for name in ("weight_loader", "weight_loader_v2"):
+        if hasattr(layer, name):
+            setattr(layer, name, refusing(getattr(layer, name)))
 
 
 class PackedMethod(LinearMethodBase):
@@ -70,6 +95,7 @@ class Fp16Method(PackedMethod):
 class QuantizedMethod(PackedMethod):
     parts: ClassVar[dict[str, Part]]
     unused_part: str  # the activations' scale: they stay FP16
+    pack = staticmethod(compressed_tensors.pack)
 
     def __init_subclass__(cls) -> None:
         register_weight_loader_v2_supported_method(cls)
@@ -115,7 +141,7 @@ class QuantizedMethod(PackedMethod):
         layer.register_parameter(self.unused_part, unused)
 
     def _columns(self, part: Part, rank_inputs: int, inputs: int) -> int:
-        if "weight_packed" in self.parts and rank_inputs % GROUP:
+        if self.parts["weight_scale"].inputs_per_column and rank_inputs % GROUP:
             sizes = [size for size in range(1, 17) if inputs % (size * GROUP) == 0]
             raise CheckpointError(
                 f"{self.stored_names[0]}: a rank's {rank_inputs} of {inputs} inputs would end "
@@ -165,7 +191,7 @@ class QuantizedMethod(PackedMethod):
                         "quantization_config declares that layer quantised."
                     )
                 compressed_tensors.check(self.shard_names[shard], {name: rows})
-        weight = compressed_tensors.pack(stored)
+        weight = self.pack(stored)
         for name in (*self.parts, self.unused_part):
             delattr(layer, name)
         self.install(layer, weight)
@@ -188,3 +214,13 @@ class Nvfp4Method(QuantizedMethod):
         "weight_global_scale": Part(torch.float32, per_row=False),
     }
     unused_part = "input_global_scale"
+
+
+class ModelOptNvfp4Method(QuantizedMethod):
+    parts: ClassVar = {
+        "weight": Part(torch.uint8, 2),
+        "weight_scale": Part(torch.float8_e4m3fn, GROUP),
+        "weight_scale_2": Part(torch.float32, per_row=False),
+    }
+    unused_part = "input_scale"
+    pack = staticmethod(modelopt.pack_nvfp4)

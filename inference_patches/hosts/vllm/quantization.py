@@ -24,7 +24,10 @@ from inference_patches.hosts.vllm.linear import (
     Fp8TensorMethod,
     Nvfp4Method,
     QuantizedMethod,
+    refuse_codes,
+    stored_names,
 )
+from inference_patches.hosts.vllm.modelopt import PackedModelOpt
 
 # By the type, bits, strategy and group size of symmetric weights.
 _METHODS: dict[tuple[object, ...], type[QuantizedMethod]] = {
@@ -50,13 +53,18 @@ class PackedTensorsConfig(CompressedTensorsConfig):
             with_scheme.kv_cache_scheme = self.stored_kv_scheme
             return CompressedTensorsKVCacheMethod(with_scheme)
         if isinstance(layer, ParallelLMHead):
-            return self._packed_method(layer, prefix, self._head_scheme(prefix))
+            if not (scheme := self._head_scheme(prefix)):
+                refuse_codes(layer, prefix)
+            return self._packed_method(layer, prefix, scheme)
         if not isinstance(layer, LinearBase):
             return super().get_quant_method(layer, prefix)
         if prefix.startswith("mtp.") and not self._draft_is_quantized(prefix):
             return UnquantizedLinearMethod()
         method = self._packed_method(layer, prefix, self.get_scheme_dict(layer, prefix))
-        return method or super().get_quant_method(layer, prefix)
+        chosen = method or super().get_quant_method(layer, prefix)
+        if isinstance(chosen, UnquantizedLinearMethod):
+            refuse_codes(layer, prefix)
+        return chosen
 
     def _packed_method(
         self, layer: Any, prefix: str, scheme: dict[str, Any] | None
@@ -69,13 +77,8 @@ class PackedTensorsConfig(CompressedTensorsConfig):
         elif kind not in _METHODS or not weights.symmetric:
             layer.packing_refusal = "{} {}-bit weights, scaled by {}".format(*kind)
         else:
-            return _METHODS[kind](self._stored_names(prefix))
+            return _METHODS[kind](stored_names(prefix, self.packed_modules_mapping))
         return None
-
-    def _stored_names(self, prefix: str) -> list[str]:
-        """The checkpoint's modules that vLLM fuses into this layer."""
-        parent, dot, leaf = prefix.rpartition(".")
-        return [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
 
     def _head_scheme(self, prefix: str) -> dict[str, Any] | None:
         # vLLM may rename the checkpoint's `lm_head`, which was an nn.Linear when it was quantised.
@@ -96,7 +99,7 @@ class PackedTensorsConfig(CompressedTensorsConfig):
 
     def _draft_is_quantized(self, prefix: str) -> bool:
         # Patterns written for the model's layers also match the draft's, which are mostly 16-bit.
-        names = self._stored_names(prefix)
+        names = stored_names(prefix, self.packed_modules_mapping)
         return any(f"{name}.weight_scale" in self._stored_tensors for name in names)
 
 
@@ -106,6 +109,9 @@ class QuantizableLMHead(ParallelLMHead):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         config = get_current_vllm_config().quant_config
-        if isinstance(config, PackedTensorsConfig) and call.arguments.get("quant_config") is None:
+        if (
+            isinstance(config, PackedTensorsConfig | PackedModelOpt)
+            and call.arguments.get("quant_config") is None
+        ):
             call.arguments["quant_config"] = config
         super().__init__(*call.args, **call.kwargs)

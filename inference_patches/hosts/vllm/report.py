@@ -23,7 +23,11 @@ def _linear_route(layer: Any, routes: Routes) -> str:
         return f"host ({layer.packing_refusal})"
     if isinstance(layer.quant_method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod):
         return "host (not quantised)"
-    return "host (not compressed-tensors)" if routes.linear else "host (its flag is off)"
+    return (
+        "host (neither compressed-tensors nor ModelOpt)"
+        if routes.linear
+        else "host (its flag is off)"
+    )
 
 
 def count_routes(model: torch.nn.Module, routes: Routes) -> dict[str, Counter[str]]:
