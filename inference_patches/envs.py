@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from inference_patches.errors import SetupError
@@ -30,7 +31,7 @@ class Flag:
 
 QUANT_LINEAR = Flag(
     "VLLM_SM70_QUANT_LINEAR",
-    "Run compressed-tensors and ModelOpt FP8 and NVFP4 linears weight-only, on the Volta kernels.",
+    "Run FP8 and NVFP4 linears weight-only, on the Volta kernels.",
 )
 GDN_RMSNORM_ONEPASS = Flag(
     "VLLM_SM70_GDN_RMSNORM_ONEPASS",
@@ -74,15 +75,13 @@ class Routes:
         return self.in_fp16 or self.hyper_connection
 
 
-def requested_routes() -> Routes:
-    linear, norm, fused = (
-        flag.is_on() for flag in (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT)
-    )
+def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
+    linear, norm, fused = map(is_on, (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT))
     if fused and not norm:
         raise SetupError(
             f"{GDN_QPN8_BA_SPLIT.name}=1 needs {GDN_RMSNORM_ONEPASS.name}=1: set both, or neither."
         )
-    return Routes(linear or fused, norm, fused, hyper_connection=HC_FUSED.is_on())
+    return Routes(linear or fused, norm, fused, hyper_connection=is_on(HC_FUSED))
 
 
 def stray_flag_warnings() -> list[str]:

@@ -44,6 +44,9 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
+    from tests.support import agent
+
     folder = tmp_path_factory.mktemp("any-name")
     writer.write_checkpoint(folder, shapes.DEMO, seed=1)
+    agent.add_script(folder)
     return folder

@@ -12,8 +12,8 @@ void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_cap
                     uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {1, Tensor::kAnySize});
   const Weight qkvz(qkvz_capsules, "qkvz", x.size(1)), ba(ba_capsules, "ba", x.size(1));
-  if (qkvz.format() != "fp8" || ba.format() != "fp16") {
-    throw py::value_error("qkvz must be fp8 and ba fp16");
+  if (qkvz.format() == "fp16" || (ba.format() != "fp16" && ba.format() != qkvz.format())) {
+    throw py::value_error("qkvz must be quantised, and ba fp16 or in the same format");
   }
   const Tensor qkv(qkv_capsule, "qkv", kFloat16, {1, Tensor::kAnySize}, 2);
   const Tensor b(b_capsule, "b", kFloat16, {1, Tensor::kAnySize}, 2);
@@ -25,7 +25,7 @@ void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_cap
   const Device& device =
       Device::at(Tensor::common_device(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, &cleared}))));
 
-  const std::string kernel = "gdn_projection_fp8";
+  const std::string kernel = "gdn_projection_" + qkvz.format() + "_" + ba.format();
   const int threads = qkvz.gemv_threads();
   const int blocks = qkvz.gemv_blocks(device.resident_blocks(kernel, threads));
   device.launch(kernel, {ba.quads() + blocks}, threads, stream,

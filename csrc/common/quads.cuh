@@ -2,7 +2,9 @@
 // pairs. Packing put the bits where masks and shifts turn them into FP16, short of a power of two:
 //
 //   weight = pair(row, i) * group_scale(row) * kUndo * row scale
-//          = scaled_pair(row, i) * kScaledUndo * row scale, with no rounding in scaled_pair.
+//          = scaled_pair(row, i) * block scale * kScaledUndo * row scale
+//
+// scaled_pair does not round. So it leaves out a block scale, which is any FP32 number.
 #pragma once
 
 #include "common/half_pairs.cuh"
@@ -32,7 +34,7 @@ __device__ __forceinline__ unsigned unit_index(const PackedWeight& weight, unsig
 }
 
 struct Fp16Quad {
-  static constexpr bool kHasGroupScales = false;
+  static constexpr bool kHasGroupScales = false, kHasBlockScale = false;
   static constexpr float kUndo = 1.0f, kScaledUndo = kUndo;
   HalfGroup rows[kQuadRows];
 
@@ -47,7 +49,7 @@ struct Fp16Quad {
 };
 
 struct Fp8Quad {
-  static constexpr bool kHasGroupScales = false;
+  static constexpr bool kHasGroupScales = false, kHasBlockScale = false;
   static constexpr float kUndo = 1 << 8, kScaledUndo = kUndo;
   uint4 rows[kQuadRows];
 
@@ -64,8 +66,21 @@ struct Fp8Quad {
   __device__ __forceinline__ unsigned scaled_pair(int row, int i) const { return pair(row, i); }
 };
 
+struct Fp8BlockQuad : Fp8Quad {
+  static constexpr bool kHasGroupScales = true, kHasBlockScale = true;
+  float block_scale;
+
+  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+    Fp8Quad::load(weight, quad, group);
+    const unsigned blocks = unsigned(weight.groups + kBlockGroups - 1) / kBlockGroups;
+    block_scale = load_streaming(static_cast<const float*>(weight.group_scales) +
+                                 (quad * blocks + unsigned(group) / kBlockGroups));
+  }
+  __device__ __forceinline__ float group_scale(int) const { return block_scale; }
+};
+
 struct Nvfp4Quad {
-  static constexpr bool kHasGroupScales = true;
+  static constexpr bool kHasGroupScales = true, kHasBlockScale = false;
   static constexpr float kUndo = 1 << (14 + 8), kScaledUndo = 1 << 7;
   uint4 row_pairs[kQuadRows / 2];
   unsigned scales;

@@ -15,19 +15,32 @@ struct SplitStore {
   }
 };
 
-extern "C" __global__ __launch_bounds__(kGemvMaxThreads,
-                                        3) void gdn_projection_fp8(GdnProjectionArgs args) {
+template <class QkvzQuad, class BaQuad>
+__device__ __forceinline__ void project(const GdnProjectionArgs& args) {
   const int block = blockIdx.x;
   if (block < args.ba_blocks) {
     // One quad a block: with no loop around it, the wider FP16 quad costs no extra registers.
-    gemv<Fp16Quad>(args.ba.weight, args.x, block, 1, SplitStore{args.ba});
+    gemv<BaQuad>(args.ba.weight, args.x, block, 1, SplitStore{args.ba});
     // These few blocks finish first, so here the host's fill costs neither a launch nor time.
     for (int i = block * blockDim.x + threadIdx.x; i < args.qkvz.weight.rows - args.qkvz.split;
          i += args.ba_blocks * blockDim.x) {
       static_cast<unsigned short*>(args.cleared)[i] = 0;
     }
   } else {
-    gemv_share<Fp8Quad>(args.qkvz.weight, args.x, args.qkvz_share, block - args.ba_blocks,
-                        SplitStore{args.qkvz});
+    gemv_share<QkvzQuad>(args.qkvz.weight, args.x, args.qkvz_share, block - args.ba_blocks,
+                         SplitStore{args.qkvz});
   }
 }
+
+#define PROJECTION_KERNEL(formats, QkvzQuad, BaQuad, blocks_per_sm)                           \
+  extern "C" __global__ __launch_bounds__(                                                    \
+      kGemvMaxThreads, blocks_per_sm) void gdn_projection_##formats(GdnProjectionArgs args) { \
+    project<QkvzQuad, BaQuad>(args);                                                          \
+  }
+
+PROJECTION_KERNEL(fp8_fp16, Fp8Quad, Fp16Quad, 3)
+PROJECTION_KERNEL(fp8_fp8, Fp8Quad, Fp8Quad, 3)
+PROJECTION_KERNEL(fp8_block_fp16, Fp8BlockQuad, Fp16Quad, 3)
+PROJECTION_KERNEL(fp8_block_fp8_block, Fp8BlockQuad, Fp8BlockQuad, 3)
+PROJECTION_KERNEL(nvfp4_fp16, Nvfp4Quad, Fp16Quad, 4)
+PROJECTION_KERNEL(nvfp4_nvfp4, Nvfp4Quad, Nvfp4Quad, 4)

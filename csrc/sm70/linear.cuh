@@ -24,15 +24,19 @@
 
 GEMV_KERNEL(fp16, Fp16Quad, 1)
 GEMV_KERNEL(fp8, Fp8Quad, 3)
+GEMV_KERNEL(fp8_block, Fp8BlockQuad, 3)
 GEMV_KERNEL(nvfp4, Nvfp4Quad, 4)
 
 MMA_KERNEL(fp16, Fp16Quad, 8, 1)
 MMA_KERNEL(fp16, Fp16Quad, 16, 1)
 MMA_KERNEL(fp8, Fp8Quad, 8, 2)
 MMA_KERNEL(fp8, Fp8Quad, 16, 2)
+MMA_KERNEL(fp8_block, Fp8BlockQuad, 8, 2)
+MMA_KERNEL(fp8_block, Fp8BlockQuad, 16, 1)
 MMA_KERNEL(nvfp4, Nvfp4Quad, 8, 2)
 MMA_KERNEL(nvfp4, Nvfp4Quad, 16, 2)
 
 DEQUANTIZE_KERNEL(fp16, Fp16Quad)
 DEQUANTIZE_KERNEL(fp8, Fp8Quad)
+DEQUANTIZE_KERNEL(fp8_block, Fp8BlockQuad)
 DEQUANTIZE_KERNEL(nvfp4, Nvfp4Quad)

@@ -1,5 +1,6 @@
 """The JSON files of a made-up Qwen3.8 checkpoint in compressed-tensors' mixed format."""
 
+import re
 from typing import Any
 
 from inference_patches.checkpoints.shapes import ModelShape
@@ -30,6 +31,7 @@ def model_config(shape: ModelShape, token_ids: dict[str, int]) -> Json:
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
+        "mamba_ssm_dtype": shape.state_dtype,
         "max_position_embeddings": shape.context,
         "rope_parameters": {
             "rope_type": "default",
@@ -94,11 +96,14 @@ def format_patterns(shape: ModelShape) -> dict[str, list[str]]:
     return {"fp8": fp8 + [".*lm_head"] * shape.fp8_head, "nvfp4": [f".*{mlp}"]}
 
 
-def quantization_config(shape: ModelShape, unquantized_linears: list[str]) -> Json:
-    targets = {
-        format: [f"re:{pattern}" for pattern in patterns]
-        for format, patterns in format_patterns(shape).items()
-    }
+def format_of(module: str, patterns: dict[str, list[str]]) -> str | None:
+    return next((f for f in patterns if re.match("|".join(patterns[f]), module)), None)
+
+
+def quantization_config(
+    patterns: dict[str, list[str]], unquantized_linears: list[str], kv_cache_scheme: bool = False
+) -> Json:
+    targets = {format: [f"re:{each}" for each in patterns[format]] for format in patterns}
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
     fp4 = fp8 | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
     return {
@@ -120,5 +125,5 @@ def quantization_config(shape: ModelShape, unquantized_linears: list[str]) -> Js
             },
         },
         "ignore": unquantized_linears,
-        "kv_cache_scheme": fp8 | {"strategy": "tensor"} if shape.kv_cache_scheme else None,
+        "kv_cache_scheme": fp8 | {"strategy": "tensor"} if kv_cache_scheme else None,
     }

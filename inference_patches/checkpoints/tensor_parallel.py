@@ -1,10 +1,11 @@
-"""The tensor-parallel sizes that a model's dimensions allow."""
+"""The tensor-parallel sizes that a model's dimensions and its scales allow."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from inference_patches.errors import CheckpointError
-from inference_patches.formats.packed import GROUP
+from inference_patches.checkpoints import names
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.formats.schemes import Scheme
 
 _SPLIT_EVENLY = (
     "num_attention_heads",
@@ -12,31 +13,31 @@ _SPLIT_EVENLY = (
     "linear_num_value_heads",
     "intermediate_size",
 )
+_SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "linear_fc2", "attn.proj")
 
 
-def read_config(model: str, revision: str | None) -> dict[str, Any]:
-    """The config.json of a folder or a hub name."""
-    from transformers import PretrainedConfig  # takes seconds, and one card does not need it
+def _input_splits(layout: Layout) -> set[tuple[int, int]]:
+    """The inputs of the layers that ranks split by them, each with what must not be cut."""
+    splits = set()
+    for module, parts in layout.modules.items():
+        scheme = layout.scheme(module) if module.endswith(_SPLIT_BY_INPUTS) else None
+        if isinstance(scheme, Scheme) and not names.is_draft(module):
+            _, inputs = scheme.matrix_shape({name: part.shape for name, part in parts.items()})
+            splits.add((inputs, scheme.input_granule))
+    return splits
 
-    try:
-        config: dict[str, Any] = PretrainedConfig.get_config_dict(model, revision=revision)[0]
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"The config.json of {model} cannot be read: {error}") from error
-    return config
 
-
-def working_sizes(config: Mapping[str, Any], up_to: int) -> list[int]:
+def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int) -> list[int]:
     text = config.get("text_config") or config
-    groups = (config.get("quantization_config") or {}).get("config_groups", {}).values()
-    has_nvfp4 = any((group.get("weights") or {}).get("group_size") == GROUP for group in groups)
     kv_heads = text.get("num_key_value_heads") or 1
+    splits = _input_splits(layout)
 
     def works(size: int) -> bool:
         return (
             all((text.get(key) or 0) % size == 0 for key in _SPLIT_EVENLY)
             and (config.get("vision_config") or {}).get("num_heads", 0) % size == 0
             and (kv_heads % size == 0 or size % kv_heads == 0)
-            and not (has_nvfp4 and (text.get("intermediate_size") or 0) // size % GROUP)
+            and all(inputs % (size * granule) == 0 for inputs, granule in splits)
         )
 
     # vLLM pads the vocabulary to a multiple of 64, which only powers of two always divide.

@@ -13,7 +13,7 @@ from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 from inference_patches.checkpoints import configs
 from inference_patches.checkpoints.shapes import ModelShape
 from inference_patches.checkpoints.tokenizer import write_tokenizer
-from inference_patches.formats.compressed_tensors import quantize
+from inference_patches.formats.stored_linear import quantize
 
 _TENSORS_PER_FILE = 64
 
@@ -35,6 +35,16 @@ def random_tensor(name: str, size: torch.Size, generator: torch.Generator) -> to
     return noise / 5 + (1 if multiplies else 0)
 
 
+def stored_tensors(name: str, values: torch.Tensor, format: str | None) -> dict[str, torch.Tensor]:
+    """One parameter as compressed-tensors stores it."""
+    if not format:
+        return {name: values.bfloat16()}
+    parts = dict(quantize(values, format))
+    if format == "nvfp4":
+        parts["input_global_scale"] = torch.ones(1)
+    return {f"{name.removesuffix('.weight')}.{part}": tensor for part, tensor in parts.items()}
+
+
 def write_checkpoint(
     folder: Path, shape: ModelShape, *, seed: int = 0, device: torch.device | str = "cpu"
 ) -> None:
@@ -46,19 +56,15 @@ def write_checkpoint(
 
     patterns = configs.format_patterns(shape)
     formats = {
-        name: next((f for f in patterns if re.match("|".join(patterns[f]), name)), None)
+        name: configs.format_of(name, patterns)
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear)
     }
     generator = torch.Generator(device).manual_seed(seed)
 
     def stored_as(name: str, size: torch.Size) -> dict[str, torch.Tensor]:
-        values, module = random_tensor(name, size, generator), name.removesuffix(".weight")
-        if not (format := formats.get(module)):
-            return {name: values.bfloat16()}
-        tensors = {f"{module}.{part}": tensor for part, tensor in quantize(values, format).items()}
-        if format == "nvfp4":
-            tensors[f"{module}.input_global_scale"] = torch.ones(1)
+        module = name.removesuffix(".weight")
+        tensors = stored_tensors(name, random_tensor(name, size, generator), formats.get(module))
         if shape.kv_cache_scheme and module.endswith(("k_proj", "v_proj")):
             tensors[module.replace("_proj", "_scale")] = torch.tensor([0.03], dtype=torch.bfloat16)
         return tensors
@@ -78,7 +84,9 @@ def write_checkpoint(
         weight_map |= dict.fromkeys(tensors, file)
 
     unquantized = [name for name, format in formats.items() if format is None]
-    config["quantization_config"] = configs.quantization_config(shape, unquantized)
+    config["quantization_config"] = configs.quantization_config(
+        patterns, unquantized, shape.kv_cache_scheme
+    )
     documents = configs.preprocessor_configs() | {
         "config.json": config,
         "model.safetensors.index.json": {"metadata": {}, "weight_map": weight_map},

@@ -22,10 +22,15 @@ def _parser() -> argparse.ArgumentParser:
 
     command(
         "serve",
-        "Serve MODEL, a folder or hub name, with the tested flags; without one, a small random "
-        "model. Other arguments go to `vllm serve`, and win over the defaults.",
-        usage="inference-patches serve [MODEL] [vLLM arguments]",
+        "Serve MODEL, a folder or hub name, with the doctor's settings; without one, a small "
+        "random model, or with `--demo chat` a small one that talks. Other arguments go to "
+        "`vllm serve`, and win over those settings.",
+        usage="inference-patches serve [MODEL | --demo chat] [vLLM arguments]",
     )
+    doctor = command("doctor", "Check this machine and a checkpoint, and print a launch command.")
+    doctor.add_argument("model", nargs="?", metavar="MODEL", help="a folder or hub name")
+    doctor.add_argument("--gpus", metavar="NxGB", help="plan for V100s such as 4x16 instead")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
     command("kernels", "List the installed sm_70 kernels. Needs no GPU.")
     verify = command("verify", "Check the operators on every visible card, with no model.")
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")

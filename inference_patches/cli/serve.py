@@ -1,32 +1,36 @@
-"""`inference-patches serve`: says what it is about to run, then becomes that `vllm serve`."""
+"""`inference-patches serve`: runs the doctor's checks, then becomes the `vllm serve` they give."""
 
 import json
 import os
 import shlex
 import sys
 from argparse import Namespace
-from pathlib import Path
 
-import torch
+from inference_patches.checkpoints import demo
+from inference_patches.cli.doctor import describe
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm import doctor, launch
+from inference_patches.hosts.vllm.arguments import given_options, split_model, without_option
 
-from inference_patches import envs
-from inference_patches.checkpoints import files
-from inference_patches.checkpoints.demo import demo_checkpoint
-from inference_patches.hosts.vllm import launch
-from inference_patches.hosts.vllm.arguments import given_options, split_model
-from inference_patches.runtime import devices
+_DEMO_NOTICES = {
+    "random": "No MODEL before the options: serving a small Qwen3.8-shaped one.\n"
+    "Its words are random. `--demo chat` serves one that talks.",
+    "chat": "Serving SmolLM2-135M-Instruct in FP8 and NVFP4. The first start downloads 270 MB.",
+}
 
 
-def _checked(model: str, arguments: list[str]) -> str:
-    path = Path(model).expanduser()
-    is_local = path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1
-    if not is_local:
-        return model
-    if not path.is_file():
-        files.check_config(path)
-        if given_options(arguments).get("--load-format", "auto") in ("auto", "safetensors"):
-            files.check_shards(path)
-    return str(path)
+def _model_and_arguments(words: list[str]) -> tuple[str, list[str]]:
+    kind = given_options(words).get("--demo")
+    model, arguments = split_model(without_option(words, "--demo"))
+    if model is not None and kind is None:
+        return os.path.expanduser(model), arguments
+    if model is not None or kind not in (None, *_DEMO_NOTICES):
+        raise SetupError("--demo takes `chat` or `random`, and stands in place of a MODEL.")
+    launch.require_plugin()  # the writers need vLLM's dependencies
+    print(_DEMO_NOTICES[kind or "random"], flush=True)
+    if "--served-model-name" not in given_options(arguments):
+        arguments += ["--served-model-name", "demo"]
+    return str(demo.demo_checkpoint(kind or "random")), arguments
 
 
 def _curl(command: launch.Launch) -> str:
@@ -38,20 +42,15 @@ def _curl(command: launch.Launch) -> str:
 
 
 def run(options: Namespace) -> int:
-    launch.require_plugin()
-    model, arguments = split_model(options.arguments)
-    if model is None:
-        print("No MODEL before the options: serving a small Qwen3.8-shaped one.")
-        print("Its words are random.")
-        model = str(demo_checkpoint())
-        if "--served-model-name" not in given_options(arguments):
-            arguments += ["--served-model-name", "demo"]
-    gpus = [torch.cuda.get_device_capability(device) for device in devices.gpus()]
-    command = launch.plan(_checked(model, arguments), arguments, gpus)
+    diagnosis, command = doctor.examine(*_model_and_arguments(options.arguments))
+    for finding in diagnosis.findings:
+        if finding.status != "fault":
+            print(describe(finding), flush=True)
+    if command is None:
+        raise SetupError("\n".join(fault.message for fault in diagnosis.faults()))
     os.environ.update(command.environment)
-    envs.requested_routes()  # flags that conflict stop here, before vLLM's slow import
 
-    print(*command.notes, "This amounts to:", f"\n  {command.shell_line()}\n", sep="\n")
+    print(f"\nThis amounts to:\n\n  {command.shell_line()}\n")
     print(f'Once it logs "Application startup complete", try:\n\n  {_curl(command)}\n')
     sys.stdout.flush()
     words = [*launch.vllm_serve(), *command.arguments]

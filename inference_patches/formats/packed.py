@@ -10,7 +10,8 @@ from inference_patches.formats import words
 
 GROUP = 16  # values along K that share an NVFP4 scale, and that a thread takes at once
 QUAD = 4  # rows that a thread takes at once
-QUAD_BYTES = {"fp16": 128, "fp8": 64, "nvfp4": 32}  # of codes, per quad and group
+BLOCK = 128  # rows and columns that share a scale of block FP8
+QUAD_BYTES = {"fp16": 128, "fp8": 64, "fp8_block": 64, "nvfp4": 32}  # of codes, per quad and group
 _BYTES_PER_STEP = 16 << 20  # bounds the temporaries of packing
 
 
@@ -20,7 +21,7 @@ class PackedWeight(NamedTuple):
     format: str
     columns: int  # K, before padding to whole groups
     codes: torch.Tensor  # uint8, one line per quad
-    group_scales: torch.Tensor | None  # uint8, one line per quad; NVFP4 only
+    group_scales: torch.Tensor | None  # uint8, one line per quad; NVFP4 and block FP8 only
     row_scales: torch.Tensor  # float32 [N]
 
     @property
@@ -47,11 +48,17 @@ class PackedWeight(NamedTuple):
 
 
 def _by_quads(
-    matrix: torch.Tensor, padding: int, arrange: Callable[[torch.Tensor], torch.Tensor]
+    matrix: torch.Tensor,
+    padding: int,
+    arrange: Callable[[torch.Tensor], torch.Tensor],
+    in_place: bool = False,
 ) -> torch.Tensor:
     """Lay out [rows, bytes] as one line per quad; `arrange` takes [quads, 4, bytes + padding]."""
     rows, width = matrix.shape[0], matrix.shape[1] + padding
-    lines = matrix.new_empty(-(-rows // QUAD), QUAD * width)
+    if in_place and not padding and not rows % QUAD and matrix.is_contiguous():
+        lines = matrix.view(-1, QUAD * width)
+    else:
+        lines = matrix.new_empty(-(-rows // QUAD), QUAD * width)
     step = max(1, _BYTES_PER_STEP // lines.shape[1])
     for out, part in zip(lines.split(step), matrix.split(step * QUAD), strict=True):
         padded = pad(part, (0, padding, 0, -len(part) % QUAD))
@@ -65,17 +72,27 @@ def pack_fp16(weight: torch.Tensor) -> PackedWeight:
     return PackedWeight("fp16", columns, codes, None, weight.new_ones(rows, dtype=torch.float32))
 
 
-def pack_fp8(codes: torch.Tensor, row_scales: torch.Tensor) -> PackedWeight:
+def pack_fp8(codes: torch.Tensor, row_scales: torch.Tensor, in_place: bool) -> PackedWeight:
     """From E4M3 codes [N, K]."""
     columns = codes.shape[1]
     packed = _by_quads(
-        codes.view(torch.uint8), -columns % GROUP, lambda quads: words.encode(quads, words.E4M3)
+        codes.view(torch.uint8),
+        -columns % GROUP,
+        lambda quads: words.encode(quads, words.E4M3),
+        in_place,
     )
     return PackedWeight("fp8", columns, packed, None, row_scales.float().contiguous())
 
 
+def pack_fp8_block(codes: torch.Tensor, block_scales: torch.Tensor, in_place: bool) -> PackedWeight:
+    """From E4M3 codes [N, K] and a scale for each quad and block of columns."""
+    plain = pack_fp8(codes, torch.ones(len(codes), device=codes.device), in_place)
+    scale_bytes = block_scales.to(torch.float32, copy=True).contiguous().view(torch.uint8)
+    return plain._replace(format="fp8_block", group_scales=scale_bytes)
+
+
 def pack_nvfp4(
-    nibbles: torch.Tensor, group_scales: torch.Tensor, row_scales: torch.Tensor
+    nibbles: torch.Tensor, group_scales: torch.Tensor, row_scales: torch.Tensor, in_place: bool
 ) -> PackedWeight:
     """From E2M1 codes [N, K / 2], even k in the low nibble, and E4M3 scales [N, K / 16]."""
 
@@ -91,7 +108,7 @@ def pack_nvfp4(
     return PackedWeight(
         "nvfp4",
         2 * nibbles.shape[1],
-        _by_quads(nibbles, 0, arrange_codes),
+        _by_quads(nibbles, 0, arrange_codes, in_place),
         _by_quads(group_scales.view(torch.uint8), 0, arrange_scales),
         row_scales.float().contiguous(),
     )
@@ -104,11 +121,22 @@ def unpack(weight: PackedWeight) -> torch.Tensor:
         values = weight.codes.view(torch.float16).float()
     elif weight.group_scales is None:
         values = words.decode(weight.codes, words.E4M3)
+    elif weight.format == "fp8_block":
+        scales = weight.group_scales.view(torch.float32).repeat_interleave(BLOCK, dim=1)
+        values = words.decode(weight.codes, words.E4M3).view(quads, QUAD, -1)
+        values = values * scales[:, None, : weight.padded_columns]
     else:
         by_pair = words.decode(weight.codes, words.E2M1).view(quads, 2, -1, 2, GROUP)
         scales = words.decode(weight.group_scales, words.E4M3).view(quads, -1, 2, 2, 1)
         values = (by_pair * scales.transpose(1, 2)).transpose(2, 3)
     return values.reshape(quads * QUAD, -1)[: weight.rows] * weight.row_scales[:, None]
+
+
+def line_bytes(format: str, columns: int) -> list[int]:
+    """Of a quad's codes and, if the format has them, of its group scales."""
+    groups = -(-columns // GROUP)
+    scales = {"nvfp4": [groups * QUAD], "fp8_block": [4 * -(-columns // BLOCK)]}
+    return [groups * QUAD_BYTES[format], *scales.get(format, [])]
 
 
 def layout_refusal(weight: PackedWeight) -> str | None:
@@ -119,9 +147,7 @@ def layout_refusal(weight: PackedWeight) -> str | None:
         return "the row scales are not a float32 vector"
     if weight.rows < 1 or weight.columns < 1:
         return "the weight is empty"
-    quads, groups = -(-weight.rows // QUAD), weight.padded_columns // GROUP
-    shapes = [(quads, groups * QUAD_BYTES[weight.format])]
-    shapes += [(quads, groups * QUAD)] * (weight.format == "nvfp4")
+    shapes = [(-(-weight.rows // QUAD), size) for size in line_bytes(weight.format, weight.columns)]
     tensors = weight.tensors()
     if [(t.shape, t.dtype) for t in tensors[:-1]] != [(shape, torch.uint8) for shape in shapes]:
         return f"the codes or group scales are not uint8 of shapes {shapes}"

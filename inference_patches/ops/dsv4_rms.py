@@ -54,10 +54,6 @@ def _has_kernel(x: torch.Tensor) -> bool:
     return True
 
 
-def _allocate(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x.new_empty(x.shape)
-
-
 def norm_into(
     out: torch.Tensor, x: torch.Tensor, gradient: torch.Tensor | None, eps: float
 ) -> None:
@@ -76,16 +72,20 @@ def norm_into(
 
 
 def _run(x: torch.Tensor, gradient: torch.Tensor | None, eps: float) -> torch.Tensor:
-    out = _allocate(x)
+    out = library.allocate_like_first(x)
     norm_into(out, x, gradient, eps)
     return out
 
 
 norm = library.define(
-    "dsv4_rms(Tensor x, float eps) -> Tensor", lambda x, eps: _run(x, None, eps), _allocate
+    "dsv4_rms(Tensor x, float eps) -> Tensor",
+    lambda x, eps: _run(x, None, eps),
+    library.allocate_like_first,
 )
 norm_backward = library.define(
-    "dsv4_rms_backward(Tensor x, Tensor gradient, float eps) -> Tensor", _run, _allocate
+    "dsv4_rms_backward(Tensor x, Tensor gradient, float eps) -> Tensor",
+    _run,
+    library.allocate_like_first,
 )
 
 
@@ -121,7 +121,11 @@ def _run_with_rope(
         out.copy_(rotate(reference(x, eps), turns))
         return
     source = x if _has_readable_tokens(x) else devices.aligned(x)
-    target = out if out.dtype == x.dtype and _has_readable_tokens(out) else _allocate(x)
+    target = (
+        out
+        if out.dtype == x.dtype and _has_readable_tokens(out)
+        else library.allocate_like_first(x)
+    )
     table = devices.aligned(rotations)
     devices.launch("dsv4_rms.rope", x.device, source, eps, table, positions.contiguous(), target)
     if target is not out:

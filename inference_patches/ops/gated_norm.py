@@ -62,12 +62,8 @@ def norm_into(
         out.copy_(reference(x, z, weight, eps, activation))
 
 
-def allocate(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x.new_empty(x.shape)
-
-
 def _run(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    out = allocate(x)
+    out = library.allocate_like_first(x)
     norm_into(out, x, *arguments)
     return out
 
@@ -75,5 +71,5 @@ def _run(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
 gated_norm = library.define(
     "gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation) -> Tensor",
     _run,
-    allocate,
+    library.allocate_like_first,
 )

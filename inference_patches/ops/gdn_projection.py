@@ -20,11 +20,17 @@ def prepare(device: torch.device) -> None:
     devices.load("gdn_projection", device)
 
 
+def format_refusal(qkvz: str, ba: str) -> str | None:
+    if qkvz == "fp16" or ba not in ("fp16", qkvz):
+        return f"no kernel takes qkv/z in {qkvz} with b/a in {ba}"
+    return None
+
+
 def weight_refusal(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
     if reason := linear.weight_refusal(qkvz) or linear.weight_refusal(ba):
         return reason
-    if (qkvz.format, ba.format) != ("fp8", "fp16"):
-        return f"qkv/z is {qkvz.format} and b/a {ba.format}, not fp8 and fp16"
+    if reason := format_refusal(qkvz.format, ba.format):
+        return reason
     if (qkvz.columns, qkvz.codes.device) != (ba.columns, ba.codes.device):
         return "qkv/z and b/a differ in input width or device"
     if not 0 < qkv_width < qkvz.rows or ba.rows % 2:

@@ -17,6 +17,11 @@ def weight_schema(prefix: str = "") -> str:
     return (fields + "Tensor {0}row_scales").format(prefix)
 
 
+def allocate_like_first(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    """The fake of an operator whose result is contiguous, and shaped like its first argument."""
+    return x.new_empty(x.shape)
+
+
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     # Not torch.library.custom_op, which costs five times as much per eager call.
     name = _LIBRARY.define(schema)

@@ -47,7 +47,7 @@ def load(operator: str, device: torch.device) -> None:
     native.require(operator)
     if device.type != "cuda":
         return
-    if torch.cuda.get_device_capability(device) < VOLTA:
+    if not is_volta_or_newer(device):
         raise SetupError(
             f"{device} is a {torch.cuda.get_device_name(device)}, which is older than Volta. "
             "Leave it out of CUDA_VISIBLE_DEVICES."

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from inference_patches.formats.compressed_tensors import pack
+from inference_patches.formats.stored_linear import pack
 from inference_patches.hosts.vllm import peers
 from inference_patches.ops import gated_norm, gdn_projection, read_floor
 from inference_patches.suites.support import timing
@@ -22,6 +22,7 @@ _RANKS = {
     "Flash-Next TP4": (2560, 4, 12),
     "small": (272, 1, 3),
 }
+_FORMATS = [(qkvz, ba) for qkvz in ("fp8", "fp8_block", "nvfp4") for ba in ("fp16", qkvz)]
 _NORM_DRAWS = 200  # another order of summation would change only a rare value
 
 
@@ -29,17 +30,17 @@ def _widths(key_heads: int, value_heads: int) -> list[int]:
     return [(2 * key_heads + value_heads) * _HEAD, value_heads * _HEAD, value_heads, value_heads]
 
 
-def _check_projection(rank: str, device: torch.device) -> Iterator[Check]:
+def _check_projection(rank: str, formats: tuple[str, str], device: torch.device) -> Iterator[Check]:
     hidden, *heads = _RANKS[rank]
     widths = _widths(*heads)
     stored = [
-        random_stored("fp8", sum(widths[:2]), hidden, device),
-        random_stored("fp16", sum(widths[2:]), hidden, device),
+        random_stored(formats[0], sum(widths[:2]), hidden, device),
+        random_stored(formats[1], sum(widths[2:]), hidden, device),
     ]
     qkvz, ba = map(pack, stored)
     exact = torch.cat([exact_weight(weight) for weight in stored])
     for tokens in (1, 3):
-        case = f"projection {rank} M={tokens}"
+        case = f"projection {rank} {'+'.join(formats)} M={tokens}"
         x = random_activations(tokens, hidden, device)
         outputs = [GuardedOutput(tokens, width, device) for width in (*widths, widths[1])]
         gdn_projection.project_into([output.target() for output in outputs], x, qkvz, ba)
@@ -80,7 +81,8 @@ def verify(device: torch.device) -> Iterator[Check]:
     gdn_projection.prepare(device)
     gated_norm.prepare(device)
     for rank in _RANKS if device.type == "cuda" else ["small"]:
-        yield from _check_projection(rank, device)
+        for formats in _FORMATS:
+            yield from _check_projection(rank, formats, device)
     for width, gate in itertools.product(gated_norm.WIDTHS, ("silu", "sigmoid")):
         yield from _check_norm(12, width, gate, device)
 

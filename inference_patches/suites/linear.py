@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.formats.compressed_tensors import Stored, pack
+from inference_patches.formats.stored_linear import Stored, pack
 from inference_patches.hosts.vllm import peers
 from inference_patches.ops import linear, read_floor
 from inference_patches.runtime import devices
@@ -27,6 +27,8 @@ LAYERS = {
 _EDGE_CASES = {
     "b/a": ("fp16", 24, 5120),
     "ragged fp8": ("fp8", 1030, 232),
+    "block fp8": ("fp8_block", 4096, 5120),
+    "ragged block fp8": ("fp8_block", 1030, 232),
     "ragged nvfp4": ("nvfp4", 1030, 48),
     "wide nvfp4": ("nvfp4", 136, 17408),
 }
@@ -92,6 +94,18 @@ def _bench_layer(name: str, tokens: int, device: torch.device) -> dict[str, Any]
     return timing.timed_row(f"{name} M={tokens}", contenders, size)
 
 
+def _bench_block_scales(name: str, device: torch.device) -> dict[str, Any]:
+    _, rows, columns = LAYERS[name]
+    x = random_activations(1, columns, device)
+
+    def in_format(format: str) -> Callable[[], timing.Call]:
+        stored = random_stored(format, rows, columns, device)
+        return lambda: partial(linear.linear, x, pack(stored))
+
+    contenders = {"ours": in_format("fp8_block"), "channel": in_format("fp8")}
+    return timing.timed_row(f"{name} block FP8 M=1", contenders, rows * columns)
+
+
 def bench(device: torch.device) -> timing.Report:
     linear.prepare(device)
     report = timing.Report([_bench_layer(name, 1, device) for name in LAYERS])
@@ -99,6 +113,8 @@ def bench(device: torch.device) -> timing.Report:
         if f"{peer}_us" in report.rows[0]:
             mean = statistics.geometric_mean(r[f"{peer}_us"] / r["ours_us"] for r in report.rows)
             report.notes.append(f"M=1, geometric mean of {peer} / ours: {mean:.2f}")
+    fp8_layers = [name for name in LAYERS if LAYERS[name][0] == "fp8"]
+    report.rows += [_bench_block_scales(name, device) for name in fp8_layers]
     if devices.is_real_volta(device):
         report.rows += [_bench_layer(name, 8, device) for name in LAYERS]
     else:

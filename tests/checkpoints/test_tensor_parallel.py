@@ -1,9 +1,14 @@
 import pytest
+import torch
 
-from inference_patches.checkpoints.tensor_parallel import read_config, working_sizes
-from inference_patches.errors import CheckpointError
+from inference_patches.checkpoints import declaration
+from inference_patches.checkpoints.files import Header
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.tensor_parallel import working_sizes
 
-NVFP4 = {"config_groups": {"group": {"weights": {"group_size": 16}}}}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}, torch.uint8, 2
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}, torch.float8_e4m3fn, 1
+PLAIN = None, torch.bfloat16, 1
 QWEN_27B = {
     "num_attention_heads": 24,
     "num_key_value_heads": 4,
@@ -14,20 +19,19 @@ QWEN_27B = {
 
 
 @pytest.mark.parametrize(
-    ("config", "cards", "sizes"),
+    ("changes", "stored", "cards", "sizes"),
     [
-        ({"text_config": QWEN_27B, "quantization_config": NVFP4}, 16, [1, 2, 4, 8]),
-        ({"text_config": QWEN_27B}, 3, [1, 2]),
-        ({"num_attention_heads": 9, "num_key_value_heads": 3}, 4, [1]),
-        (QWEN_27B | {"intermediate_size": 928}, 4, [1, 2, 4]),
-        (QWEN_27B | {"intermediate_size": 928, "quantization_config": NVFP4}, 4, [1, 2]),
+        ({}, NVFP4, 16, [1, 2, 4, 8]),
+        ({}, PLAIN, 3, [1, 2]),
+        ({"num_attention_heads": 9, "num_key_value_heads": 3}, PLAIN, 4, [1]),
+        ({"intermediate_size": 928}, PLAIN, 4, [1, 2, 4]),
+        ({"intermediate_size": 928}, NVFP4, 4, [1, 2]),
+        ({"intermediate_size": 768}, NVFP4, 4, [1, 2, 4]),
+        ({"intermediate_size": 768}, BLOCK_FP8, 4, [1, 2]),
     ],
 )
-def test_working_sizes(config, cards, sizes):
-    assert working_sizes(config, cards) == sizes
-
-
-def test_a_broken_config_is_named(tmp_path):
-    (tmp_path / "config.json").write_text("{")
-    with pytest.raises(CheckpointError, match=r"config\.json of .* cannot be read"):
-        read_config(str(tmp_path), None)
+def test_working_sizes(changes, stored, cards, sizes):
+    text, (declared, dtype, per_byte) = QWEN_27B | changes, stored
+    down = Header(dtype, [64, text["intermediate_size"] // per_byte])
+    layout = Layout(declaration.read(declared), {"model.layers.0.mlp.down_proj.weight": down})
+    assert working_sizes({"text_config": text}, layout, cards) == sizes

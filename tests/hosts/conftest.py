@@ -1,8 +1,65 @@
-import pytest
+import logging
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from inference_patches import envs
 from tests.oracles import model
 
 
 @pytest.fixture(scope="session")
 def oracle(checkpoint):
     return model.load(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    """vLLM with the plugin, in this process."""
+    if torch.cuda.device_count():
+        pytest.skip("needs the CPU platform: set CUDA_VISIBLE_DEVICES=")
+    with pytest.MonkeyPatch.context() as patch:
+        for flag in (envs.GDN_QPN8_BA_SPLIT, envs.GDN_RMSNORM_ONEPASS, envs.ANY_DEVICE):
+            patch.setenv(flag.name, "1")
+        from vllm.config import VllmConfig, set_current_vllm_config
+        from vllm.distributed import parallel_state
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        from inference_patches.hosts.vllm.cpu.worker import use_references
+
+        use_references()
+        with set_current_vllm_config(VllmConfig()):
+            rendezvous = (tmp_path_factory.mktemp("ranks") / "file").as_uri()
+            parallel_state.init_distributed_environment(1, 0, rendezvous, 0, "gloo")
+            parallel_state.initialize_model_parallel()
+        yield parallel_state
+        parallel_state.destroy_model_parallel()
+        parallel_state.destroy_distributed_environment()
+        torch.compiler.set_stance("default")
+
+
+@pytest.fixture
+def load(host, monkeypatch, caplog):
+    """Loads one rank of a checkpoint through vLLM's real layers and loaders."""
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.model_loader import get_model
+
+    logger = logging.getLogger("vllm.inference_patches")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+
+    def load(folder, ranks=1, rank=0, adjust=lambda config: None, **arguments):
+        monkeypatch.setattr(host.get_tp_group(), "world_size", ranks)
+        monkeypatch.setattr(host.get_tp_group(), "rank_in_group", rank)
+        config = EngineArgs(
+            model=str(folder), tensor_parallel_size=ranks, language_model_only=True, **arguments
+        ).create_engine_config()
+        model_config = adjust(config) or config.model_config
+        with set_current_vllm_config(config):
+            model = get_model(vllm_config=config, model_config=model_config)
+        report = [line for line in caplog.messages if line.startswith("Routes of rank")][-1]
+        return SimpleNamespace(model=model, config=config, report=report)
+
+    yield load
+    torch.set_default_dtype(torch.float32)  # vLLM leaves the model's behind when loading raises

@@ -2,7 +2,6 @@ import shlex
 
 import pytest
 
-from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import launch
 from inference_patches.hosts.vllm.arguments import given_options, split_model
 
@@ -18,30 +17,20 @@ def flags(command):
     return {name: value for name, value in command.environment.items() if "SM70" in name}
 
 
-@pytest.mark.parametrize(
-    ("cards", "arguments", "size"),
-    [(1, [], "1"), (3, [], "2"), (4, [], "4"), (8, [], "4"), (4, ["-pp", "2"], "2")],
-)
-def test_on_v100s(checkpoint, cards, arguments, size):
-    command = launch.plan(str(checkpoint), arguments, [V100] * cards)
+def plan(model, arguments, gpus):
+    return launch.plan(model, arguments, gpus, {"--tensor-parallel-size": "4"}, {})
+
+
+def test_on_v100s():
+    command = plan("model", [], [V100] * 4)
     options = given_options(command.arguments)
-    assert options["--tensor-parallel-size"] == size
     assert (options["--dtype"], options["--host"]) == ("float16", "127.0.0.1")
     assert flags(command) == ROUTES and command.environment["VLLM_NO_USAGE_STATS"] == "1"
 
 
-@pytest.mark.parametrize(("gpus", "note"), [([], "No GPU found"), ([H100], "not V100s")])
-def test_elsewhere_it_admits_the_device_and_says_so(gpus, note):
-    command = launch.plan("model", [], gpus)
-    assert flags(command) == ROUTES | {"VLLM_SM70_ANY_DEVICE": "1"} and note in command.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("gpus", "message"), [([V100, (6, 1)], "CUDA_VISIBLE_DEVICES"), ([(6, 0)], "V100 or newer")]
-)
-def test_older_cards_stop_the_start(gpus, message):
-    with pytest.raises(SetupError, match=message):
-        launch.plan("model", [], gpus)
+@pytest.mark.parametrize("gpus", [[], [H100]])
+def test_elsewhere_it_admits_the_device(gpus):
+    assert flags(plan("model", [], gpus)) == ROUTES | {"VLLM_SM70_ANY_DEVICE": "1"}
 
 
 @pytest.mark.parametrize(
@@ -49,7 +38,7 @@ def test_older_cards_stop_the_start(gpus, message):
 )
 def test_the_users_arguments_win(typed):
     arguments = [*typed.split(), "--host", "0.0.0.0", "--port=9000", "--max_model_len", "-1"]
-    command = launch.plan("model", arguments, [V100] * 4)
+    command = plan("model", arguments, [V100] * 4)
     assert command.arguments == ["model", "--dtype", "float16", *arguments]
     assert command.url() == "http://127.0.0.1:9000"
 
@@ -59,7 +48,7 @@ def test_a_config_files_settings_win(tmp_path, encoding):
     file = tmp_path / "serve.yaml"
     file.write_text("host: '::1'\r\ntensor_parallel_size: 2\r\nmodel: some/model\r\n", encoding)
     model, arguments = split_model(["--config", str(file)])
-    command = launch.plan(model, arguments, [V100] * 4)
+    command = plan(model, arguments, [V100] * 4)
     assert command.arguments[:5] == ["some/model", "--dtype", "float16", "--max-model-len", "auto"]
     assert command.arguments[5:] == arguments and command.url() == "http://[::1]:8000"
 
@@ -71,13 +60,13 @@ def test_the_model_is_found(typed):
 
 def test_turning_the_norm_off_turns_the_projection_off(monkeypatch):
     monkeypatch.setenv("VLLM_SM70_GDN_RMSNORM_ONEPASS", "off")
-    assert flags(launch.plan("model", [], [V100])) == {
+    assert flags(plan("model", [], [V100])) == {
         "VLLM_SM70_QUANT_LINEAR": "1",
         "VLLM_SM70_GDN_RMSNORM_ONEPASS": "0",
     }
 
 
 def test_the_printed_line_is_the_command():
-    command = launch.plan("my models/a", ["-cc", '{"mode": 0}'], [V100])
+    command = plan("my models/a", ["-cc", '{"mode": 0}'], [V100])
     settings = [f"{name}={value}" for name, value in command.environment.items()]
     assert shlex.split(command.shell_line()) == [*settings, "vllm", "serve", *command.arguments]

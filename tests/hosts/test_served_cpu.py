@@ -12,11 +12,12 @@ from inference_patches import envs
 from inference_patches.hosts.vllm.launch import vllm_serve
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model
-from tests.support import served
-from tests.support.checkpoints import as_modelopt, unquantized
+from tests.support import agent, layouts, served
+from tests.support.checkpoints import unquantized
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
+HELLO |= agent.NO_THINKING
 
 
 @contextlib.contextmanager
@@ -37,7 +38,9 @@ def listening_addresses(server):
 
 @pytest.fixture(scope="module")
 def one_rank(checkpoint, tmp_path_factory):
-    with start([*served.SERVE, checkpoint], tmp_path_factory.mktemp("tp1")) as server:
+    with start(
+        [*served.SERVE, checkpoint, served.COUNT_CACHED], tmp_path_factory.mktemp("tp1")
+    ) as server:
         yield server
 
 
@@ -138,9 +141,33 @@ def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("algorithm", "ranks"), [("MIXED_PRECISION", 2), ("NVFP4", 1)])
-def test_modelopt_agrees_with_transformers(checkpoint, tmp_path, algorithm, ranks):
-    folder = as_modelopt(checkpoint, tmp_path / "model", algorithm)
-    with start([*served.SERVE, folder, "-tp", ranks], tmp_path) as server:
-        assert ["nvfp4 |" in report for report in server.route_reports()] == [True] * ranks
-        assert served.worst_distance(server, model.load(folder)) <= served.TOLERANCE
+@pytest.mark.parametrize("layout", layouts.PUBLISHED)
+def test_each_layout_agrees_with_transformers_on_one_and_two_ranks(checkpoint, tmp_path, layout):
+    folder = layouts.write(layout, checkpoint, tmp_path / "model")
+    command = [*served.SERVE, str(folder), "--language-model-only", "-tp"]
+    with (
+        Server([*command, "1"], NO_GPU, tmp_path / "1.log") as one,
+        Server([*command, "2"], NO_GPU, tmp_path / "2.log") as two,
+    ):
+        for ranks, server in enumerate((one, two), start=1):
+            reports = server.wait_until_ready().route_reports()
+            assert [served.FUSED in report for report in reports] == [True] * ranks
+            assert served.worst_distance(server, model.load(folder)) <= served.TOLERANCE
+
+
+@pytest.mark.full
+def test_the_chat_demo_answers_and_agrees_with_transformers(tmp_path):
+    command = [*served.SERVE, "--demo", "chat"]
+    with start(command, tmp_path, agent.demo_cache(tmp_path)) as server:
+        assert "linear: 90 fp8, 1 host (not quantised), 30 nvfp4" in server.route_reports()[0]
+        agent.assert_knows_a_capital(server)
+        (folder,) = tmp_path.glob("inference-patches/demo-chat-*")
+        assert max(served.distances(model.load(folder), served.complete(server, 40))) < 0.1
+
+
+def test_a_second_turn_reuses_the_cached_prefix(one_rank, oracle):
+    agent.assert_reuses_the_prefix(one_rank, oracle)
+
+
+def test_the_openai_client_gets_reasoning_tool_calls_and_json(one_rank):
+    agent.assert_serves_an_agent(one_rank)

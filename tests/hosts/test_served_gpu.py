@@ -4,21 +4,23 @@ Starts take minutes and little of the GPU, so all the servers start side by side
 """
 
 import contextlib
+import functools
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 
+from inference_patches.checkpoints.demo import demo_checkpoint
 from inference_patches.hosts.vllm.server import Server
-from tests.support import served
+from tests.oracles import model as oracles
+from tests.support import agent, layouts, served
 from tests.support.checkpoints import with_draft_layer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
-STANDIN = Path(__file__).parents[1] / "standin"
 SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.02"]
+SMALL += [served.COUNT_CACHED]
+NO_INDUCTOR = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
 TEXT = [*SMALL, "--language-model-only"]
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 # Ranks, arguments and flags.
@@ -27,7 +29,7 @@ CASES = {
     "tp1-unfused": (1, SMALL, served.GDN_FLAGS_OFF),
     "tp4": (4, TEXT, {}),
     "tp4-unfused": (4, TEXT, served.GDN_FLAGS_OFF),
-    "no-inductor": (1, [*TEXT, "-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'], {}),
+    "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
     "speculation": (1, [*TEXT, "--speculative-config", json.dumps(MTP)], {}),
     "lora": (1, [*TEXT, "--enable-lora"], {}),
     # With no cache size given, vLLM profiles its graphs on a cache of two blocks.
@@ -36,7 +38,12 @@ CASES = {
         ["--max-num-seqs=1", "--gpu-memory-utilization=0.5", "--num-gpu-blocks-override=256"],
         {},
     ),
+    "chat": (1, SMALL, {}),
+    "gptq": (1, [*TEXT, *NO_INDUCTOR], {}),
 }
+LAYOUTS = {layout.replace(" ", "-"): layout for layout in layouts.PUBLISHED}
+CASES |= dict.fromkeys(LAYOUTS, (1, [*TEXT, *NO_INDUCTOR], {}))
+CASES["fp8-official"] = (2, TEXT, {})
 
 
 @pytest.fixture(scope="module")
@@ -46,24 +53,25 @@ def scratch(tmp_path_factory):
 
 def start(name, model, caches, log):
     ranks, arguments, flags = CASES[name]
-    environment = flags | {
-        "PYTHONPATH": os.pathsep.join([str(STANDIN), os.environ.get("PYTHONPATH", "")]),
-        "STANDIN_RANKS": str(ranks),
-        "VLLM_SM70_ANY_DEVICE": "0",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "OMP_NUM_THREADS": "1",
-        "TRITON_CACHE_DIR": str(caches.with_name("triton")),
-        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
-        "VLLM_CACHE_ROOT": str(caches / "vllm"),
-    }
+    environment = flags | served.as_v100s(ranks, caches)
     command = [*served.SERVE, str(model), f"-tp={ranks}", *arguments]
     return Server(command + ["--distributed-executor-backend=mp"] * (ranks > 1), environment, log)
+
+
+@functools.cache
+def model_for(name, checkpoint, scratch):
+    folder = scratch / f"{name}-model"
+    if name in LAYOUTS:
+        return layouts.write(LAYOUTS[name], checkpoint, folder)
+    if name == "chat":
+        return demo_checkpoint("chat")
+    rewrite = {"speculation": with_draft_layer, "gptq": layouts.as_gptq}.get(name)
+    return rewrite(checkpoint, folder) if rewrite else checkpoint
 
 
 @pytest.fixture(scope="module")
 def servers(request, checkpoint, scratch):
     """Each has compile caches of its own, so that equal bits are not owed to a cached choice."""
-    models = {"speculation": with_draft_layer(checkpoint, scratch / "with-draft")}
     selected = {
         name
         for item in request.session.items
@@ -73,7 +81,12 @@ def servers(request, checkpoint, scratch):
     with contextlib.ExitStack() as running:
         yield {
             name: running.enter_context(
-                start(name, models.get(name, checkpoint), scratch / name, scratch / f"{name}.log")
+                start(
+                    name,
+                    model_for(name, checkpoint, scratch),
+                    scratch / name,
+                    scratch / f"{name}.log",
+                )
             )
             for name in sorted(selected)
         }
@@ -142,3 +155,33 @@ def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(ready):
     digests = [served.stream_digest(server) for server in ready * 3]
     print(*digests, sep="\n")
     assert len(set(digests)) == 1
+
+
+@on(*LAYOUTS)
+def test_each_layout_agrees_with_transformers(names, ready, checkpoint, scratch):
+    assert all(served.FUSED in report for report in ready[0].route_reports())
+    model = oracles.load(model_for(names[0], checkpoint, scratch))
+    assert served.worst_distance(ready[0], model) <= served.TOLERANCE
+
+
+@on("gptq")
+def test_gptq_passes_through_and_gets_the_norm(ready, checkpoint, scratch):
+    (report,) = ready[0].route_reports()
+    assert "8 host (its own format)" in report and "gated norm: 3 one-pass" in report
+    model = oracles.load(model_for("gptq", checkpoint, scratch) / "oracle")
+    assert served.worst_distance(ready[0], model) <= served.TOLERANCE
+
+
+@on("chat")
+def test_the_chat_demo_answers(ready):
+    agent.assert_knows_a_capital(ready[0])
+
+
+@on("tp1")
+def test_the_openai_client_gets_reasoning_tool_calls_and_json(ready):
+    agent.assert_serves_an_agent(ready[0])
+
+
+@on("tp1", "tp4")
+def test_a_second_turn_reuses_the_cached_prefix(ready, oracle):
+    agent.assert_reuses_the_prefix(ready[0], oracle)

@@ -5,7 +5,7 @@ from operator import attrgetter
 import pytest
 import torch
 
-from inference_patches.formats.compressed_tensors import pack
+from inference_patches.formats.stored_linear import pack
 from inference_patches.ops.linear import native_weight
 from inference_patches.runtime import devices, native
 from tests.oracles.weights import random_stored
@@ -79,7 +79,7 @@ VALID = {
         ("dequantize", {"workspace": half(256).float()}, "workspace must have dtype float16"),
         ("dequantize", {"columns": -16}, "multiple of 16"),
         ("gdn_projection", {"x": half(2, 32)}, r"x must have shape \[1, any\]"),
-        ("gdn_projection", {"qkvz": NVFP4}, "qkvz must be fp8"),
+        ("gdn_projection", {"ba": NVFP4}, "ba fp16 or in the same format"),
         ("gdn_projection", {"qkv": half(1, 8)}, "leave rows of qkvz for z"),
         ("gdn_projection", {"z": half(1, 2)}, r"z must have shape \[1, 3\]"),
         ("gdn_projection", {"b": half(1, 3)}, "half of the rows"),

@@ -1,14 +1,15 @@
 import pytest
 import torch
 
-from inference_patches.formats.compressed_tensors import pack
+from inference_patches.formats.stored_linear import pack
 from inference_patches.ops import gdn_projection, linear
 from inference_patches.runtime import devices
 from tests.oracles.weights import dense, random_stored, roundings
 from tests.support.tensors import activations, poisoned, same_bits
 
 # Hidden size, and the widths of qkv, z and b.
-SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (40, 50, 50, 48)]
+SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (48, 50, 50, 48)]
+FORMATS = [(qkvz, ba) for qkvz in ("fp8", "fp8_block", "nvfp4") for ba in ("fp16", qkvz)]
 
 
 def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
@@ -18,11 +19,18 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
     )
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("tokens", [1, 2, 9, 65])
-def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens):
+@pytest.mark.parametrize(
+    ("shape", "tokens", "formats"),
+    [
+        (shape, tokens, FORMATS[0])
+        for shape in [*SHAPES, (40, 50, 50, 48)]
+        for tokens in (1, 2, 9, 65)
+    ]
+    + [(shape, 1, formats) for shape in SHAPES[1:] for formats in FORMATS[1:]],
+)
+def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens, formats):
     hidden, *widths = (*shape, shape[3], shape[2])
-    stored = random_layer(*shape, device)
+    stored = random_layer(*shape, device, formats)
     qkvz, ba = map(pack, stored)
     x = activations(tokens, hidden, device)
     outputs, guards = zip(*(poisoned(tokens, width, device) for width in widths), strict=True)
@@ -37,10 +45,11 @@ def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, token
 
 
 @pytest.mark.gpu
-def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch):
+@pytest.mark.parametrize("formats", FORMATS)
+def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch, formats):
     device = torch.device("cuda:0")
     gdn_projection.prepare(device)
-    qkvz, ba = map(pack, random_layer(*SHAPES[0], device))
+    qkvz, ba = map(pack, random_layer(*SHAPES[0], device, formats))
     inputs = activations(500, 5120, device).split(1)
     unfused = [torch.cat(gdn_projection.unfused(x, qkvz, ba, 2560), dim=1) for x in inputs]
 
@@ -51,11 +60,11 @@ def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch):
     assert same_bits(torch.cat(fused), torch.cat(unfused))
 
 
-@pytest.mark.parametrize("formats", [("nvfp4", "fp16"), ("fp8", "fp8")])
+@pytest.mark.parametrize("formats", [("nvfp4", "fp8"), ("fp16", "fp16")])
 def test_other_formats_keep_the_unfused_route(device, formats):
     qkvz, ba = map(pack, random_layer(64, 32, 16, 2, device, formats))
     x = activations(1, 64, device)
-    assert "not fp8 and fp16" in gdn_projection.refusal(x, qkvz, ba, 32)
+    assert "no kernel takes" in gdn_projection.refusal(x, qkvz, ba, 32)
     qkv, _, _, a, _ = gdn_projection.gdn_projection(x, qkvz, ba, 32)
     assert same_bits(qkv, linear.linear(x, qkvz)[:, :32])
     assert same_bits(a, linear.linear(x, ba)[:, 2:])

@@ -3,13 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inference_patches.formats.compressed_tensors import pack
+from inference_patches.formats.stored_linear import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
 from tests.oracles.weights import dense, random_stored, roundings
 from tests.support.tensors import activations, poisoned, same_bits
 
-FORMATS = ["fp8", "nvfp4", "fp16"]
+FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16"]
 # Round every dispatch threshold and tile edge.
 TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65]
 

@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 
 import torch
+import transformers
 from safetensors.torch import load_file
-from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 from tests.oracles.weights import dense
 
@@ -13,6 +13,10 @@ from tests.oracles.weights import dense
 def stored_tensors(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def _is_by_block(parts):
+    return "weight_packed" not in parts and len(parts["weight_scale"]) < len(parts["weight"])
 
 
 def dequantized_state(folder):
@@ -25,8 +29,10 @@ def dequantized_state(folder):
         if "weight_scale_2" in parts:  # ModelOpt's NVFP4, whose global scale multiplies
             divisor = 1 / parts["weight_scale_2"].double()
             parts |= {"weight_packed": parts.pop("weight"), "weight_global_scale": divisor}
-        if "weight_scale" in parts:
-            parts = {"weight": dense(parts)}
+        if parts.get("weight_scale", torch.empty(0)).ndim == 2 and _is_by_block(parts):
+            parts["weight_scale_inv"] = parts.pop("weight_scale")
+        if parts.keys() & {"weight_scale", "weight_scale_inv"}:
+            parts = {"weight": dense(parts)} | {key: parts[key] for key in parts.keys() & {"bias"}}
         for part in parts.keys() - {"k_scale", "v_scale"}:
             state[f"{module}.{part}"] = parts[part].float()
     return state
@@ -34,13 +40,16 @@ def dequantized_state(folder):
 
 def load(folder, swap_b_and_a=False):
     config = json.loads((folder / "config.json").read_text())
-    del config["quantization_config"]
+    config.pop("quantization_config", None)
     state = dequantized_state(folder)
     if swap_b_and_a:
         for b in [name for name in state if "in_proj_b" in name]:
             a = b.replace("in_proj_b", "in_proj_a")
             state[a], state[b] = state[b], state[a]
-    model = Qwen3_5ForConditionalGeneration(Qwen3_5Config(**config)).float().eval()
+    model_class = getattr(transformers, config["architectures"][0])
+    model = model_class(model_class.config_class(**config)).float().eval()
+    if config["tie_word_embeddings"]:
+        state["lm_head.weight"] = state["model.embed_tokens.weight"]
     model.load_state_dict(state)
     return model
 

@@ -1,4 +1,4 @@
-"""compressed-tensors weights in FP64, from the formats' definitions."""
+"""Stored weights in FP64, from the formats' definitions."""
 
 import torch
 
@@ -22,6 +22,10 @@ def dense(stored):
         values[:, 1::2] = _small_float(nibbles // 16, 2, 1)
         scales = _small_float(stored["weight_scale"], 4, 3).repeat_interleave(16, dim=1)
         return values * scales / stored["weight_global_scale"].double().reshape(-1, 1)
+    if "weight_scale_inv" in stored:
+        rows, columns = (torch.arange(size) // 128 for size in stored["weight"].shape)
+        scales = stored["weight_scale_inv"].double()[rows[:, None], columns]
+        return _small_float(stored["weight"], 4, 3) * scales
     if "weight_scale" in stored:
         return _small_float(stored["weight"], 4, 3) * stored["weight_scale"].double().reshape(-1, 1)
     return stored["weight"].double()
@@ -39,6 +43,9 @@ def random_stored(format, rows, columns, device="cpu"):
         stored = {"weight": (torch.randn(rows, columns) * gains).half()}
     elif format == "fp8":
         stored = {"weight": e4m3(rows, columns), "weight_scale": gains / 100}
+    elif format == "fp8_block":
+        scales = (0.2 + torch.rand(-(-rows // 128), -(-columns // 128))) / columns**0.5 / 100
+        stored = {"weight": e4m3(rows, columns), "weight_scale_inv": scales}
     else:
         stored = {
             "weight_packed": torch.randint(256, (rows, columns // 2), dtype=torch.uint8),

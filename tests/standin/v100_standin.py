@@ -79,6 +79,30 @@ def _share_the_first_gpu(platform):
     Worker.init_device = init_first_device
 
 
+def report_a_small_card():
+    """The test itself fills the rest of the card."""
+    if total := int(os.environ.get("STANDIN_MEMORY", "0")):
+        real = torch.cuda.mem_get_info
+        torch.cuda.mem_get_info = lambda device=None: (min(total, real(device)[0]), total)
+
+
+def _log_peak_memory():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    def logging_peak(name):
+        step = getattr(Worker, name)
+
+        def run(*args, **kwargs):
+            result = step(*args, **kwargs)
+            print(f"Peak reserved after {name}: {torch.cuda.max_memory_reserved()} bytes")
+            return result
+
+        setattr(Worker, name, run)
+
+    logging_peak("load_model")
+    logging_peak("determine_available_memory")
+
+
 @functools.cache
 def register():
     from vllm.platforms import current_platform
@@ -90,5 +114,8 @@ def register():
     elif (major, minor) != (7, 0):
         _disguise_for_vllm_and_torch(platform)
         _generate_volta_triton(10 * major + minor)
+    if "STANDIN_MEMORY" in os.environ:
+        report_a_small_card()
+        _log_peak_memory()
     if torch.cuda.device_count() < int(os.environ.get("STANDIN_RANKS", "1")):
         _share_the_first_gpu(platform)

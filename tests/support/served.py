@@ -3,9 +3,11 @@
 import base64
 import hashlib
 import io
+import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -14,10 +16,33 @@ from transformers import AutoProcessor
 from tests.oracles import model as oracle
 
 SERVE = [sys.executable, "-m", "inference_patches", "serve"]
+COUNT_CACHED = "--enable-prompt-tokens-details"
+STANDIN = Path(__file__).parents[1] / "standin"
 TOLERANCE = 0.05
 FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
 PACKED = "linear: 3 fp16, 11 fp8"
 GDN_FLAGS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLIT": "0"}
+
+
+def as_v100s(ranks, caches):
+    """The environment in which a server takes this GPU for V100s."""
+    return {
+        "PYTHONPATH": os.pathsep.join([str(STANDIN), os.environ.get("PYTHONPATH", "")]),
+        "STANDIN_RANKS": str(ranks),
+        "VLLM_SM70_ANY_DEVICE": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "OMP_NUM_THREADS": "1",
+        "TRITON_CACHE_DIR": str(caches.with_name("triton")),
+        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+        "VLLM_CACHE_ROOT": str(caches / "vllm"),
+    }
+
+
+def decode_tops(choice):
+    return [
+        {int(token.removeprefix("token_id:")): value for token, value in top.items()}
+        for top in choice["logprobs"]["top_logprobs"]
+    ]
 
 
 def complete(server, prompt_length, new_tokens=12):
@@ -37,10 +62,7 @@ def complete(server, prompt_length, new_tokens=12):
     tops = [
         {int(token): entry["logprob"] for token, entry in top.items()}
         for top in choice["prompt_logprobs"][1:]
-    ] + [
-        {int(token.removeprefix("token_id:")): value for token, value in top.items()}
-        for top in choice["logprobs"]["top_logprobs"]
-    ]
+    ] + decode_tops(choice)
     assert len(tops) == prompt_length + new_tokens - 1 and all(len(top) >= 20 for top in tops)
     return prompt + choice["token_ids"], tops
 
@@ -88,6 +110,7 @@ def image_distance(server, model, folder):
         "/v1/chat/completions",
         messages=[{"role": "user", "content": content}],
         max_tokens=1,
+        chat_template_kwargs={"enable_thinking": False},
         logprobs=True,
         top_logprobs=20,
         return_token_ids=True,

@@ -6,9 +6,14 @@ namespace {
 
 int bytes_per_quad(const std::string& format) {
   if (format == "fp16") return 128;
-  if (format == "fp8") return 64;
+  if (format == "fp8" || format == "fp8_block") return 64;
   if (format == "nvfp4") return 32;
   throw py::value_error("unknown weight format " + format);
+}
+
+int64_t scale_bytes_per_line(const std::string& format, int groups) {
+  if (format == "fp8_block") return ceil_div(groups, kBlockGroups) * sizeof(float);
+  return format == "nvfp4" ? int64_t{groups} * kQuadRows : 0;
 }
 
 int whole_groups(int64_t columns) {
@@ -26,12 +31,12 @@ Weight::Weight(const WeightCapsules& capsules, const std::string& name, int64_t 
       codes_(std::get<1>(capsules), name + " codes", kUint8,
              {quads(), int64_t{groups_} * bytes_per_quad(format_)}) {
   const std::optional<py::capsule>& scales = std::get<2>(capsules);
-  if (scales.has_value() != (format_ == "nvfp4")) {
-    throw py::value_error(name + " must have group scales if and only if it is nvfp4");
+  const int64_t scale_bytes = scale_bytes_per_line(format_, groups_);
+  if (scales.has_value() != (scale_bytes > 0)) {
+    throw py::value_error(name + " must have group scales if and only if its format has them");
   }
   if (scales) {
-    group_scales_ =
-        Tensor(*scales, name + " group scales", kUint8, {quads(), groups_ * kQuadRows}, 4);
+    group_scales_ = Tensor(*scales, name + " group scales", kUint8, {quads(), scale_bytes}, 4);
   }
   if (int64_t{quads()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
 }

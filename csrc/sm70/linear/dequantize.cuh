@@ -17,7 +17,8 @@ __device__ __forceinline__ void dequantize(const DequantizeArgs& args) {
   for (int row_in_quad = 0; row_in_quad < kQuadRows; ++row_in_quad) {
     const int row = quad_index * kQuadRows + row_in_quad;
     if (row >= weight.rows) return;
-    const float scale = __ldg(weight.row_scales + row) * Quad::kScaledUndo;
+    float scale = __ldg(weight.row_scales + row) * Quad::kScaledUndo;
+    if constexpr (Quad::kHasBlockScale) scale *= quad.block_scale;
     const auto pair = [&](int i) {
       const float2 values = to_floats(quad.scaled_pair(row_in_quad, i));
       return as_word(__floats2half2_rn(values.x * scale, values.y * scale));

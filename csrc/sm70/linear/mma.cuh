@@ -10,6 +10,57 @@
 #include "common/reductions.cuh"
 #include "sm70/linear.h"
 
+// Where m8n8k4 leaves FP32 accumulator i of a lane, as members of its quad pair.
+__device__ __forceinline__ int token_of_sum(int i, int lane) {
+  return lane / 16 * 4 + (i & 2) + (lane & 1);
+}
+
+__device__ __forceinline__ int quad_of_sum(int i, int lane) { return (i & 5) + (lane & 2); }
+
+template <class Quad, int kTiles>
+__device__ __forceinline__ void add_products(float (&sums)[kTiles][kQuadRows][8],
+                                             const HalfGroup (&x)[kTiles], const Quad& quad) {
+#pragma unroll
+  for (int i = 0; i < HalfGroup::kPairs; i += 2) {
+#pragma unroll
+    for (int row = 0; row < kQuadRows; ++row) {
+      const unsigned low = quad.scaled_pair(row, i), high = quad.scaled_pair(row, i + 1);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        mma_m8n8k4(sums[tile][row], x[tile].pair(i), x[tile].pair(i + 1), low, high);
+      }
+    }
+  }
+}
+
+// A block scale would round in an FP16 operand, so it multiplies each group's FP32 sums.
+template <class Quad, int kTiles>
+__device__ __forceinline__ void add_scaled_products(float (&sums)[kTiles][kQuadRows][8],
+                                                    const HalfGroup (&x)[kTiles], const Quad& quad,
+                                                    int lane) {
+  float scales[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int owner = quad_of_sum(i, lane) % 4 + (lane & 12) + i / 4 * 16;
+    scales[i] = i & 2 ? scales[i & 5] : __shfl_sync(kAllLanes, quad.block_scale, owner);
+  }
+#pragma unroll
+  for (int row = 0; row < kQuadRows; ++row) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float products[8] = {};
+#pragma unroll
+      for (int i = 0; i < HalfGroup::kPairs; i += 2) {
+        mma_m8n8k4(products, x[tile].pair(i), x[tile].pair(i + 1), quad.scaled_pair(row, i),
+                   quad.scaled_pair(row, i + 1));
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        sums[tile][row][i] = fmaf(products[i], scales[i], sums[tile][row][i]);
+    }
+  }
+}
+
 template <class Quad, int kTiles>
 __device__ __forceinline__ void mma_linear(const MmaArgs& args) {
   constexpr int kQuadPairs = 4, kGroupsPerStep = kMmaWarps * kQuadPairs;
@@ -40,16 +91,10 @@ __device__ __forceinline__ void mma_linear(const MmaArgs& args) {
     if (start + kGroupsPerStep < weight.groups) {
       next.load(weight, quad_index, min(group + kGroupsPerStep, last_group));
     }
-#pragma unroll
-    for (int i = 0; i < HalfGroup::kPairs; i += 2) {
-#pragma unroll
-      for (int row = 0; row < kQuadRows; ++row) {
-        const unsigned low = quad.scaled_pair(row, i), high = quad.scaled_pair(row, i + 1);
-#pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          mma_m8n8k4(sums[tile][row], x[tile].pair(i), x[tile].pair(i + 1), low, high);
-        }
-      }
+    if constexpr (Quad::kHasBlockScale) {
+      add_scaled_products(sums, x, quad, lane);
+    } else {
+      add_products(sums, x, quad);
     }
   }
 
@@ -59,9 +104,7 @@ __device__ __forceinline__ void mma_linear(const MmaArgs& args) {
   for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // Where m8n8k4 leaves FP32 accumulator i of this lane.
-      const int token = lane / 16 * 4 + (i & 2) + (lane & 1);
-      const int quad = (i & 4) + (lane & 2) + (i & 1);
+      const int token = token_of_sum(i, lane), quad = quad_of_sum(i, lane);
       const auto& rows = sums[tile];
       partials[warp][tile * kMmaTokens + token][quad * kQuadRows + quad_pair] =
           scatter_sums<4>({rows[0][i], rows[1][i], rows[2][i], rows[3][i]}, lane);

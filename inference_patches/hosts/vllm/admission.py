@@ -1,8 +1,5 @@
 """Checks of the machine and the server's settings, made before any weight loads."""
 
-import os
-import re
-import subprocess
 from typing import Any
 
 import torch
@@ -11,6 +8,7 @@ from vllm.platforms import current_platform
 from inference_patches import envs
 from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import logger
+from inference_patches.hosts.vllm.toolchain import require_volta_assembler
 from inference_patches.runtime.devices import VOLTA
 
 
@@ -33,16 +31,10 @@ def is_volta() -> bool:
     return bool(current_platform.get_device_capability(torch.cuda.current_device()) == VOLTA)
 
 
-def require_volta_assembler() -> None:
-    """Triton's own message for an assembler without sm_70 is "internal codegen error"."""
-    if not (ptxas := os.environ.get("TRITON_PTXAS_PATH")) or not os.path.isfile(ptxas):
-        return
-    banner = subprocess.run([ptxas, "--version"], capture_output=True, text=True).stdout
-    if (release := re.search(r"release (\d+)", banner)) and int(release[1]) > 12:
-        raise SetupError(
-            f"TRITON_PTXAS_PATH={ptxas} is CUDA {release[1]}'s assembler, which cannot target a "
-            "V100. Unset TRITON_PTXAS_PATH, and Triton uses its own."
-        )
+def lacks_newer_kernels() -> bool:
+    """Whether vLLM's kernels for Turing and later are out of reach. Does not initialise CUDA."""
+    capability = current_platform.get_device_capability() if current_platform.is_cuda() else None
+    return capability is None or capability <= VOLTA
 
 
 def admit_worker(vllm_config: Any) -> torch.device:

@@ -45,7 +45,7 @@ routed_norm = library.define(
     "vllm_gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation, bool one_pass)"
     " -> Tensor",
     _run,
-    gated_norm.allocate,
+    library.allocate_like_first,
 )
 
 

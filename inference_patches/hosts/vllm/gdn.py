@@ -30,7 +30,8 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
         self.qkv_width = self.conv_dim // self.tp_size
         self.fused_projection = False
         ba = self.in_proj_ba
-        if _is_packed(self.out_proj) and type(ba.quant_method) is UnquantizedLinearMethod:
+        qkv = getattr(self, "in_proj_qkvz", None) or self.in_proj_qkv  # LoRA keeps z apart
+        if _is_packed(qkv) and type(ba.quant_method) is UnquantizedLinearMethod:
             ba.quant_method = Fp16Method()
 
     def choose_routes(self, routes: Routes) -> None:

@@ -4,14 +4,13 @@ import os
 import shlex
 import shutil
 import sysconfig
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from inference_patches import envs
-from inference_patches.checkpoints.tensor_parallel import read_config, working_sizes
 from inference_patches.errors import SetupError
 from inference_patches.hosts import vllm as plugin
-from inference_patches.hosts.vllm.arguments import given_options
+from inference_patches.hosts.vllm.arguments import given_options, spans_machines
 from inference_patches.runtime import native
 from inference_patches.runtime.devices import VOLTA
 
@@ -25,7 +24,6 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKE
 class Launch:
     environment: dict[str, str]  # on top of the caller's
     arguments: list[str]
-    notes: list[str] = field(default_factory=list)
 
     def shell_line(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
@@ -63,58 +61,46 @@ def require_plugin() -> None:
         raise SetupError(notice)
 
 
-def _flags(gpus: Sequence[Capability]) -> dict[str, str]:
-    def chosen(flag: envs.Flag, default: bool) -> bool:
-        return flag.is_on() if flag.is_set() else default
+def _chosen(flag: envs.Flag, default: bool) -> bool:
+    return flag.is_on() if flag.is_set() else default
 
-    linear, norm = chosen(envs.QUANT_LINEAR, True), chosen(envs.GDN_RMSNORM_ONEPASS, True)
-    values = {
+
+def _route_flags() -> dict[envs.Flag, bool]:
+    linear, norm = _chosen(envs.QUANT_LINEAR, True), _chosen(envs.GDN_RMSNORM_ONEPASS, True)
+    return {
         envs.QUANT_LINEAR: linear,
         envs.GDN_RMSNORM_ONEPASS: norm,
-        envs.GDN_QPN8_BA_SPLIT: chosen(envs.GDN_QPN8_BA_SPLIT, linear and norm),
-        envs.ANY_DEVICE: chosen(envs.ANY_DEVICE, VOLTA not in gpus),
+        envs.GDN_QPN8_BA_SPLIT: _chosen(envs.GDN_QPN8_BA_SPLIT, linear and norm),
     }
+
+
+def routes() -> envs.Routes:
+    """Those that the server will take. Raises if the user's flags conflict."""
+    flags = _route_flags()
+    return envs.requested_routes(lambda flag: flags.get(flag, flag.is_on()))
+
+
+def _flags(gpus: Sequence[Capability]) -> dict[str, str]:
+    values = _route_flags() | {envs.ANY_DEVICE: _chosen(envs.ANY_DEVICE, VOLTA not in gpus)}
     return {flag.name: str(int(on)) for flag, on in values.items() if on or flag.is_set()}
 
 
-def _tensor_parallel_size(model: str, options: dict[str, str], gpus: Sequence[Capability]) -> int:
-    if len(set(gpus)) > 1:
-        raise SetupError(
-            "The GPUs are of different kinds. Choose the V100s with CUDA_VISIBLE_DEVICES, or give "
-            "--tensor-parallel-size."
-        )
-    cards = len(gpus)
-    for other in ("--pipeline-parallel-size", "--data-parallel-size"):
-        if (count := options.get(other, "")).isdigit():  # vLLM explains any other value
-            cards //= max(1, int(count))
-    if cards <= 1:
-        return 1
-    return working_sizes(read_config(model, options.get("--revision")), cards)[-1]
+def plan(
+    model: str,
+    arguments: Sequence[str],
+    gpus: Sequence[Capability],
+    chosen: Mapping[str, str],
+    settings: Mapping[str, str],
+) -> Launch:
+    """`chosen` holds options, with "" for a switch, and `settings` environment variables.
 
-
-def plan(model: str, arguments: Sequence[str], gpus: Sequence[Capability]) -> Launch:
-    """Whatever the user set, in `arguments` or the environment, wins over our defaults."""
-    if gpus and max(gpus) < VOLTA:
-        raise SetupError("The kernels need a V100 or newer, and every visible GPU is older.")
+    Whatever the user set, in `arguments` or the environment, wins over both.
+    """
     options = given_options(arguments)
-    defaults = {"--host": "127.0.0.1", "--dtype": "float16", "--max-model-len": "auto"}
-    if "--tensor-parallel-size" not in options:
-        defaults["--tensor-parallel-size"] = str(_tensor_parallel_size(model, options, gpus))
-
-    notes = []
-    if not gpus:
-        notes.append(
-            "No GPU found: the same server, hooks and packed weights run on the PyTorch "
-            "references, slowly. No kernel runs."
-        )
-    elif VOLTA not in gpus:
-        notes.append("These GPUs are not V100s. The Volta kernels work here, but batches are slow.")
+    defaults = {"--host": "127.0.0.1", "--dtype": "float16", "--max-model-len": "auto", **chosen}
+    if gpus and VOLTA not in gpus:
         defaults["--gdn-prefill-backend"] = "triton"  # Hopper's default needs nvcc
-
-    several_machines = options.get("--distributed-executor-backend") == "ray" or any(
-        option in options for option in ("--nnodes", "--data-parallel-address")
-    )
-    settings = SILENT | ({} if several_machines else LOOPBACK)
+    settings = SILENT | ({} if spans_machines(options) else LOOPBACK) | dict(settings)
     environment = _flags(gpus) | {name: os.environ.get(name, v) for name, v in settings.items()}
-    added = [word for option in defaults.items() if option[0] not in options for word in option]
-    return Launch(environment, [model, *added, *arguments], notes)
+    added = [word for pair in defaults.items() if pair[0] not in options for word in pair if word]
+    return Launch(environment, [model, *added, *arguments])

@@ -1,7 +1,8 @@
 """vLLM linear methods that load a checkpoint's tensors, pack them and run our linear."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -11,20 +12,14 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
+from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.formats import compressed_tensors, modelopt
-from inference_patches.formats.packed import GROUP, PackedWeight
+from inference_patches.formats import stored_linear
+from inference_patches.formats.packed import QUAD, PackedWeight
+from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
 
 ShardId = int | str | tuple[int, ...] | None
-
-
-class Part(NamedTuple):
-    """One of the tensors that a checkpoint stores for a linear."""
-
-    dtype: torch.dtype
-    inputs_per_column: int = 0  # 0: a single column, which no rank splits
-    per_row: bool = True  # else one number for the whole stored matrix
 
 
 def packed_weight(layer: Any) -> PackedWeight:
@@ -37,22 +32,13 @@ def packed_weight(layer: Any) -> PackedWeight:
     )
 
 
-def stored_names(prefix: str, fused_layers: Mapping[str, list[str]]) -> list[str]:
-    """The checkpoint's modules that vLLM fuses into this layer."""
-    parent, dot, leaf = prefix.rpartition(".")
-    return [parent + dot + part for part in fused_layers.get(leaf, [leaf])]
-
-
 def refuse_codes(layer: Any, prefix: str) -> None:
     """For a layer that is declared unquantised: vLLM would load codes as weights, unscaled."""
 
     def refusing(host_loader: Callable[..., None]) -> Callable[..., None]:
         def load(parameter: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
             if tensor.itemsize == 1:
-                raise CheckpointError(
-                    f"The checkpoint holds {tensor.dtype} codes for {prefix}, which its "
-                    "quantization_config does not declare quantised. Correct its ignore list."
-                )
+                raise undeclared_codes(prefix, tensor.dtype)
             host_loader(parameter, tensor, *args, **kwargs)
 
         return load
@@ -88,21 +74,17 @@ class Fp16Method(PackedMethod):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         stored = {"weight": layer.weight.data}
-        compressed_tensors.check(layer.prefix, stored)
-        self.install(layer, compressed_tensors.pack(stored))
+        stored_linear.check(layer.prefix, stored)
+        self.install(layer, stored_linear.pack(stored))
 
 
+@register_weight_loader_v2_supported_method
 class QuantizedMethod(PackedMethod):
-    parts: ClassVar[dict[str, Part]]
-    unused_part: str  # the activations' scale: they stay FP16
-    pack = staticmethod(compressed_tensors.pack)
+    """Spreads every scale over its rows, so that vLLM's loaders split it as they do the codes."""
 
-    def __init_subclass__(cls) -> None:
-        register_weight_loader_v2_supported_method(cls)
-
-    def __init__(self, stored_names: list[str]) -> None:
-        self.stored_names = stored_names
-        self.loaded: set[tuple[str, int]] = set()
+    def __init__(self, scheme: Scheme, stored_names: list[str]) -> None:
+        self.scheme, self.stored_names = scheme, stored_names
+        self.loaded_shapes: dict[str, dict[str, torch.Size]] = defaultdict(dict)
         self.dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
     def create_weights(
@@ -121,34 +103,39 @@ class QuantizedMethod(PackedMethod):
         # The first stored matrix may span several shards, as in_proj_qkv does.
         spanned = len(self.shard_rows) - len(self.stored_names)
         self.shard_names = self.stored_names[:1] * spanned + self.stored_names
-        rows = sum(self.shard_rows)
+        self._require_whole_scales(input_size_per_partition, input_size, output_size)
 
-        for name, part in self.parts.items():
-            load = self._loader(name, attributes["weight_loader"])
-            if part.inputs_per_column:
-                columns = self._columns(part, input_size_per_partition, input_size)
-                data = torch.zeros(rows, columns, dtype=part.dtype)
-                parameter = ModelWeightParameter(
-                    data=data, input_dim=1, output_dim=0, weight_loader=load
-                )
-            else:
-                data = torch.zeros(rows, 1, dtype=part.dtype)
-                parameter = ChannelQuantScaleParameter(data=data, output_dim=0, weight_loader=load)
+        for name, part in self.scheme.parts.items():
+            _, columns = part.shape(1, input_size_per_partition)
+            data = torch.zeros(sum(self.shard_rows), columns, dtype=part.dtype)
+            load = self._loader(name, attributes["weight_loader"], layer)
+            parameter = (
+                ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=load)
+                if part.inputs
+                else ChannelQuantScaleParameter(data=data, output_dim=0, weight_loader=load)
+            )
             layer.register_parameter(name, parameter)
+        for name in ACTIVATION_SCALES:
+            unused: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            unused.weight_loader = lambda *args, **kwargs: None
+            layer.register_parameter(name, unused)
 
-        unused: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
-        unused.weight_loader = lambda *args, **kwargs: None
-        layer.register_parameter(self.unused_part, unused)
-
-    def _columns(self, part: Part, rank_inputs: int, inputs: int) -> int:
-        if self.parts["weight_scale"].inputs_per_column and rank_inputs % GROUP:
-            sizes = [size for size in range(1, 17) if inputs % (size * GROUP) == 0]
+    def _require_whole_scales(self, rank_inputs: int, inputs: int, outputs: int) -> None:
+        granule, rank_outputs = self.scheme.input_granule, sum(self.shard_rows)
+        if rank_inputs != inputs and rank_inputs % granule:
+            sizes = [size for size in range(2, 17) if inputs % (size * granule) == 0]
             raise CheckpointError(
                 f"{self.stored_names[0]}: a rank's {rank_inputs} of {inputs} inputs would end "
-                f"inside a group of {GROUP} NVFP4 values. Tensor-parallel sizes that work for "
-                f"this layer: {', '.join(map(str, sizes))}."
+                f"inside a group of {granule} {self.scheme.name} values. Tensor-parallel sizes "
+                f"that work for this layer: {', '.join(map(str, [1, *sizes]))}."
             )
-        return rank_inputs // part.inputs_per_column
+        is_whole = len(self.shard_rows) == 1 and rank_outputs == outputs
+        is_cut = any(rows % QUAD for rows in self.shard_rows)
+        if self.scheme.format == "fp8_block" and is_cut and not is_whole:
+            raise CheckpointError(
+                f"{self.stored_names[0]}: a rank's rows, {self.shard_rows}, are not multiples of "
+                f"{QUAD}, as block FP8 needs. Use a smaller tensor-parallel size."
+            )
 
     def _shards(self, shard_id: ShardId) -> tuple[int, ...]:
         if shard_id is None:
@@ -157,70 +144,40 @@ class QuantizedMethod(PackedMethod):
             return ("qkv".index(shard_id),)
         return (shard_id,) if isinstance(shard_id, int) else shard_id
 
-    def _loader(self, name: str, host_loader: Callable[..., None]) -> Callable[..., None]:
-        part = self.parts[name]
+    def _loader(
+        self, name: str, host_loader: Callable[..., None], layer: Any
+    ) -> Callable[..., None]:
+        part = self.scheme.parts[name]
+        # Some of vLLM's loaders take no spare rows.
+        rows = getattr(layer, "org_vocab_size", None) or layer.output_size
 
         def load(parameter: Any, tensor: torch.Tensor, shard_id: ShardId = None) -> None:
             shards = self._shards(shard_id)
-            # The host's copy would convert without a word, and turn weights into wrong codes.
-            wrong_dtype = part.dtype.itemsize == 1 and tensor.dtype != part.dtype
-            if wrong_dtype or (not part.per_row and tensor.numel() != 1):
-                raise CheckpointError(
-                    f"{self.shard_names[shards[0]]}.{name} is {tensor.dtype} "
-                    f"{list(tensor.shape)}, which is not what quantization_config declares."
-                )
-            self.loaded.update((name, shard) for shard in shards)
-            if part.per_row:
-                host_loader(parameter, tensor, *([] if shard_id is None else [shard_id]))
-                return
-            # Spread over its rows, so that each shard keeps its own scale.
+            self.scheme.check_dtype(self.shard_names[shards[0]], name, tensor.dtype)
             for shard in shards:
-                parameter.data.split(self.shard_rows)[shard].fill_(tensor.item())
+                self.loaded_shapes[self.shard_names[shard]][name] = tensor.shape
+            if not part.rows:
+                for shard in shards:
+                    parameter.data.split(self.shard_rows)[shard].fill_(tensor.flatten()[0])
+                return
+            lines = tensor.reshape(len(tensor), -1)
+            if part.rows > 1:
+                lines = lines.repeat_interleave(part.rows, dim=0)[:rows]
+            host_loader(parameter, lines, *([] if shard_id is None else [shard_id]))
 
         return load
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        stored = {name: getattr(layer, name).data for name in self.parts}
-        if self.dummy and "weight_global_scale" in stored:
+        stored = {name: getattr(layer, name).data for name in self.scheme.parts}
+        if not self.dummy:
+            for module in self.stored_names:
+                self.scheme.check(module, self.loaded_shapes[module])
+        elif "weight_global_scale" in stored:
             stored["weight_global_scale"].fill_(1)  # the dummy values are too small to divide by
         for name, tensor in stored.items():
-            for shard, rows in enumerate(tensor.split(self.shard_rows)):
-                if (name, shard) not in self.loaded and not self.dummy:
-                    raise CheckpointError(
-                        f"The checkpoint has no {self.shard_names[shard]}.{name}, although "
-                        "quantization_config declares that layer quantised."
-                    )
-                compressed_tensors.check(self.shard_names[shard], {name: rows})
-        weight = self.pack(stored)
-        for name in (*self.parts, self.unused_part):
+            for module, rows in zip(self.shard_names, tensor.split(self.shard_rows), strict=True):
+                stored_linear.check(module, {name: rows})
+        weight = self.scheme.pack(stored)
+        for name in (*stored, *ACTIVATION_SCALES):
             delattr(layer, name)
         self.install(layer, weight)
-
-
-class Fp8ChannelMethod(QuantizedMethod):
-    parts: ClassVar = {"weight": Part(torch.float8_e4m3fn, 1), "weight_scale": Part(torch.float32)}
-    unused_part = "input_scale"
-
-
-class Fp8TensorMethod(QuantizedMethod):
-    parts: ClassVar = Fp8ChannelMethod.parts | {"weight_scale": Part(torch.float32, per_row=False)}
-    unused_part = "input_scale"
-
-
-class Nvfp4Method(QuantizedMethod):
-    parts: ClassVar = {
-        "weight_packed": Part(torch.uint8, 2),
-        "weight_scale": Part(torch.float8_e4m3fn, GROUP),
-        "weight_global_scale": Part(torch.float32, per_row=False),
-    }
-    unused_part = "input_global_scale"
-
-
-class ModelOptNvfp4Method(QuantizedMethod):
-    parts: ClassVar = {
-        "weight": Part(torch.uint8, 2),
-        "weight_scale": Part(torch.float8_e4m3fn, GROUP),
-        "weight_scale_2": Part(torch.float32, per_row=False),
-    }
-    unused_part = "input_scale"
-    pack = staticmethod(modelopt.pack_nvfp4)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from inference_patches.formats.compressed_tensors import Stored
+from inference_patches.formats.stored_linear import Stored
 from inference_patches.hosts.vllm import HC_VERSION, installed_version
 from inference_patches.ops.hc import Inputs, Mix
 

@@ -23,11 +23,7 @@ def _linear_route(layer: Any, routes: Routes) -> str:
         return f"host ({layer.packing_refusal})"
     if isinstance(layer.quant_method, UnquantizedLinearMethod | UnquantizedEmbeddingMethod):
         return "host (not quantised)"
-    return (
-        "host (neither compressed-tensors nor ModelOpt)"
-        if routes.linear
-        else "host (its flag is off)"
-    )
+    return "host (its own format)" if routes.linear else "host (its flag is off)"
 
 
 def count_routes(model: torch.nn.Module, routes: Routes) -> dict[str, Counter[str]]:

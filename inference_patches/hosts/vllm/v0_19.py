@@ -10,16 +10,12 @@ from inference_patches.hosts.vllm import tuning
 
 
 def register(routes: Routes) -> None:
-    from vllm.model_executor.layers.quantization import register_quantization_config
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
-    from inference_patches.hosts.vllm import modelopt
-    from inference_patches.hosts.vllm.quantization import PackedTensorsConfig, QuantizableLMHead
-
     if routes.linear:
-        register_quantization_config("compressed-tensors")(PackedTensorsConfig)
-        modelopt.register()
-        ParallelLMHead.register_oot(QuantizableLMHead)
+        from inference_patches.hosts.vllm import completeness, detection, quantization
+
+        quantization.register()
+        detection.install()
+        completeness.install()
 
 
 def before_load(vllm_config: Any) -> None:

@@ -2,7 +2,7 @@
 
 import torch
 
-from inference_patches.formats.compressed_tensors import Stored, quantize
+from inference_patches.formats.stored_linear import Stored, quantize
 
 
 def random_stored(format: str, rows: int, columns: int, device: torch.device) -> Stored:
@@ -15,6 +15,9 @@ def random_activations(rows: int, columns: int, device: torch.device) -> torch.T
 
 
 def exact_weight(stored: Stored) -> torch.Tensor:
+    if "weight_scale_inv" in stored:
+        codes, scales = stored["weight"].double(), stored["weight_scale_inv"].double()
+        return codes * scales.kron(scales.new_ones(128, 128))[: len(codes), : codes.shape[1]]
     if "weight_packed" not in stored:
         return stored["weight"].double() * stored.get("weight_scale", torch.tensor(1)).double()
     nibbles = stored["weight_packed"]

@@ -1,14 +1,19 @@
 """vLLM's CPU worker, with PyTorch in the places where it would call a compiled kernel."""
 
+import ctypes
 from typing import Any
 
 import torch
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.mamba.gdn_linear_attn import GatedDeltaNetAttention
 from vllm.utils import cpu_triton_utils
+from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from inference_patches.formats import packed
 from inference_patches.hosts.vllm.cpu import gdn
+
+_UNPACKED_BYTES = 1 << 30
 
 
 def _map_slots(
@@ -29,6 +34,11 @@ def _map_slots(
     slots[tokens:max_tokens] = constants["PAD_ID"]
 
 
+def _copy_states(sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor) -> None:
+    for copy in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(*copy)
+
+
 def _keep_weight(layer: Any, remove_weight: bool) -> None:
     layer.cpu_linear = torch.nn.functional.linear
 
@@ -36,11 +46,31 @@ def _keep_weight(layer: Any, remove_weight: bool) -> None:
 def use_references() -> None:
     torch.compiler.set_stance("force_eager")  # the sampler would spend 20 s in a C++ compiler
     cpu_triton_utils.compute_slot_mapping_kernel.func = _map_slots
+    mamba_utils.batch_memcpy = _copy_states
     layer_utils.dispatch_cpu_unquantized_gemm = _keep_weight
     GatedDeltaNetAttention._forward_core = gdn.forward_core
+
+
+def _keep_unpacked_weights() -> None:
+    """Unpacking at every step would hold the chat demo to half a token a second."""
+    unpack = packed.unpack
+    # An entry holds its weight too, so that the address stays that weight's.
+    kept: dict[tuple[int, int], tuple[packed.PackedWeight, torch.Tensor]] = {}
+
+    def unpack_once(weight: packed.PackedWeight) -> torch.Tensor:
+        key = weight.codes.data_ptr(), weight.rows
+        if key in kept:
+            return kept[key][1]
+        matrix = unpack(weight)
+        if sum(other.nbytes for _, other in kept.values()) < _UNPACKED_BYTES:
+            kept[key] = weight, matrix
+        return matrix
+
+    packed.unpack = unpack_once
 
 
 class ReferenceWorker(CPUWorker):
     def init_device(self) -> None:
         use_references()
+        _keep_unpacked_weights()
         super().init_device()

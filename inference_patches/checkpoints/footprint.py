@@ -1,0 +1,89 @@
+"""What one rank holds of a model: weights, and cache for each token and each sequence."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from inference_patches.checkpoints import names
+from inference_patches.checkpoints.files import Checkpoint, Header
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.formats import packed
+from inference_patches.formats.schemes import Scheme
+
+_NEEDED_KEYS = (
+    "num_hidden_layers",
+    "num_attention_heads",
+    "hidden_size",
+    "vocab_size",
+    "max_position_embeddings",
+)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    text_bytes: int
+    vision_bytes: int
+    attention_layers: int
+    kv_values: int  # of one token in one layer
+    gdn_layers: int
+    state_bytes: int  # of one sequence in one layer
+
+
+def is_known(checkpoint: Checkpoint) -> bool:
+    text = checkpoint.text_config
+    return bool(checkpoint.headers) and all(isinstance(text.get(key), int) for key in _NEEDED_KEYS)
+
+
+def _loaded_bytes(scheme: object, parts: Mapping[str, Header]) -> int:
+    if isinstance(scheme, Scheme):
+        rows, inputs = scheme.matrix_shape({name: part.shape for name, part in parts.items()})
+        return rows * (sum(packed.line_bytes(scheme.format, inputs)) + 16) // packed.QUAD
+    return sum(
+        part.values * (2 if part.dtype == torch.float32 else part.dtype.itemsize)
+        for part in parts.values()
+    )
+
+
+def _rope_table_bytes(text: Mapping[str, Any], head: int) -> int:
+    rope = {**text, **(text.get("rope_scaling") or {}), **(text.get("rope_parameters") or {})}
+    positions = text["max_position_embeddings"] * (4 if "mrope_section" in rope else 1)
+    return int(2 * positions * head * (rope.get("partial_rotary_factor") or 1))
+
+
+def _state_bytes(text: Mapping[str, Any], ranks: int) -> int:
+    keys = text["linear_num_key_heads"] * text["linear_key_head_dim"]
+    values = text["linear_num_value_heads"] * text["linear_value_head_dim"]
+    convolution = 2 * (2 * keys + values) * (text["linear_conv_kernel_dim"] - 1)
+    itemsize = 4 if text.get("mamba_ssm_dtype") == "float32" else 2
+    return int(convolution + itemsize * values * text["linear_key_head_dim"]) // ranks
+
+
+def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
+    text = checkpoint.text_config
+    kv_heads = text.get("num_key_value_heads") or text["num_attention_heads"]
+    head = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    is_tied = checkpoint.config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+
+    text_bytes, vision_bytes = _rope_table_bytes(text, head), 0
+    for module, parts in layout.modules.items():
+        if names.is_draft(module) or (is_tied and module.endswith("lm_head")):
+            continue
+        size = _loaded_bytes(layout.scheme(module), parts)
+        if any(len(part.shape) > 1 for part in parts.values()):  # norms are not split
+            size //= min(ranks, kv_heads) if module.endswith(("k_proj", "v_proj")) else ranks
+        if names.is_vision(module):
+            vision_bytes += size
+        else:
+            text_bytes += size
+
+    gdn_layers = (text.get("layer_types") or []).count("linear_attention")
+    return Footprint(
+        text_bytes,
+        vision_bytes,
+        attention_layers=text["num_hidden_layers"] - gdn_layers,
+        kv_values=2 * head * max(1, kv_heads // ranks),
+        gdn_layers=gdn_layers,
+        state_bytes=_state_bytes(text, ranks) if gdn_layers else 0,
+    )

@@ -1,0 +1,88 @@
+"""The scheme of each linear: what the config declares, held against the tensors that are there."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from inference_patches.checkpoints import names
+from inference_patches.checkpoints.declaration import Declaration, Declared
+from inference_patches.checkpoints.files import Header
+from inference_patches.errors import CheckpointError
+from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
+
+_HARMLESS_PARTS = {"bias", "output_scale", "k_scale", "v_scale", *ACTIVATION_SCALES}
+
+
+def scheme_name(scheme: Declared | None) -> str:
+    return scheme.name if isinstance(scheme, Scheme) else scheme or "not quantised"
+
+
+def undeclared_codes(module: str, dtype: object) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint holds {dtype} codes for {module}, which its quantization_config does "
+        "not declare quantised. Correct its ignore list."
+    )
+
+
+class Layout:
+    def __init__(self, declaration: Declaration, headers: Mapping[str, Header]) -> None:
+        """With no headers, as for dummy weights, the declaration alone decides."""
+        self.declaration = declaration
+        self.modules: dict[str, dict[str, Header]] = defaultdict(dict)
+        for name, header in headers.items():
+            module, _, part = name.rpartition(".")
+            self.modules[module][part] = header
+        self._stored_names = {names.bare(module): module for module in self.modules}
+
+    def holds(self, module: str) -> bool:
+        return names.bare(module) in self._stored_names
+
+    def scheme(self, module: str) -> Declared | None:
+        """`module` may be spelt as the checkpoint or as vLLM spells it."""
+        module = self._stored_names.get(names.bare(module), module)
+        if parts := self.modules.get(module):
+            # Configs leave many 16-bit layers unlisted, such as a draft's or a vision tower's.
+            has_scales = any(name.startswith(("weight_", "scales")) for name in parts)
+            if not has_scales and not any(header.holds_codes for header in parts.values()):
+                return None
+        return self.declaration.scheme(module)
+
+    def shared_scheme(self, modules: Iterable[str]) -> Declared | None:
+        """Of modules that run as one layer."""
+        first, *others = (found := {module: self.scheme(module) for module in modules}).values()
+        if any(scheme != first for scheme in others):
+            listed = ", ".join(f"{name} is {scheme_name(scheme)}" for name, scheme in found.items())
+            raise CheckpointError(
+                f"vLLM runs these as one layer, so they need one format: {listed}."
+            )
+        return first
+
+    def linears(self) -> dict[str, list[str]]:
+        """The stored modules of each linear layer, by its fused name."""
+        layers = defaultdict(list)
+        for module, parts in self.modules.items():
+            is_matrix = any("weight" in name and len(h.shape) == 2 for name, h in parts.items())
+            if is_matrix and "embed" not in module:
+                layers[names.fused(module)].append(module)
+        return layers
+
+    def check(self) -> None:
+        """Raise at the first linear whose tensors are not what the config declares."""
+        for modules in self.linears().values():
+            scheme = self.shared_scheme(modules)
+            for module in modules:
+                self._check_module(module, scheme)
+
+    def _check_module(self, module: str, scheme: Declared | None) -> None:
+        parts = self.modules[module]
+        if scheme is None:
+            if codes := next((header for header in parts.values() if header.holds_codes), None):
+                raise undeclared_codes(module, codes.dtype)
+        elif isinstance(scheme, Scheme):
+            for name in parts.keys() & scheme.parts:
+                scheme.check_dtype(module, name, parts[name].dtype)
+            scheme.check(module, {name: header.shape for name, header in parts.items()})
+            if unused := sorted(parts.keys() - scheme.parts.keys() - _HARMLESS_PARTS):
+                raise CheckpointError(
+                    f"{module}.{unused[0]} has no place in {scheme.name}, and the layer would be "
+                    "wrong without it. Use a plain FP8 or NVFP4 checkpoint."
+                )

@@ -1,0 +1,62 @@
+"""Module names, and the many ways in which quantisation configs spell them."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+# The layers that vLLM runs as one, with the checkpoint's modules in them.
+FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "in_proj_qkvz": ["in_proj_qkv", "in_proj_z"],
+    "in_proj_ba": ["in_proj_b", "in_proj_a"],
+}
+_FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
+_ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+
+
+def bare(module: str) -> str:
+    """Without the root, which transformers and vLLM spell differently."""
+    return next(module.removeprefix(root) for root in _ROOTS if module.startswith(root))
+
+
+def fused(module: str) -> str:
+    parent, dot, leaf = module.rpartition(".")
+    return parent + dot + _FUSED_INTO.get(leaf, leaf)
+
+
+def is_vision(module: str) -> bool:
+    return bare(module).startswith(("visual.", "vision_", "multi_modal_projector."))
+
+
+def is_draft(module: str) -> bool:
+    return bare(module).startswith("mtp.")
+
+
+class Patterns:
+    """Names of modules or of their parents, last words of names, globs and `re:` expressions."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._expressions: list[re.Pattern[str]] = []
+        for pattern in patterns:
+            if pattern.startswith("re:"):
+                self._expressions.append(re.compile(pattern.removeprefix("re:")))
+            elif "*" in pattern or "?" in pattern:
+                self._expressions.append(re.compile(fnmatch.translate(pattern)))
+            else:
+                self._names.add(bare(pattern))
+
+    def match(self, module: str) -> bool:
+        names = {bare(module), bare(fused(module))}
+        for words in (name.split(".") for name in names):
+            parents = (words[:count] for count in range(1, len(words) + 1))
+            if self._names & set(map(".".join, (*parents, words[-1:], words[-2:]))):
+                return True
+        roots = ("model.", "") if is_vision(module) else _ROOTS
+        spellings = [root + name for root in roots for name in names]
+        # An expression that says what a name lacks would match a spelling that we made up.
+        return any(
+            any(map(expression.match, [module] if "(?!" in expression.pattern else spellings))
+            for expression in self._expressions
+        )

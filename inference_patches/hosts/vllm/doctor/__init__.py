@@ -1,0 +1,61 @@
+"""The checks of `doctor` and `serve`, and the launch command that follows from them."""
+
+from collections.abc import Sequence
+
+from inference_patches.checkpoints import files
+from inference_patches.errors import CheckpointError
+from inference_patches.hosts.vllm import arguments, launch
+from inference_patches.hosts.vllm.doctor import hardware, memory, model, software
+from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
+from inference_patches.runtime import devices, inventory
+from inference_patches.runtime.inventory import Gpu
+
+
+def _examine_model(diagnosis: Diagnosis, name: str, gpus: Sequence[Gpu]) -> None:
+    if not files.is_readable(name):
+        diagnosis.note("checkpoint", "warning", "Neither a folder nor a hub name, so not checked.")
+        return
+    given = diagnosis.given
+    has_tensors = given.get("--load-format", "auto") in files.SAFETENSORS_LOADERS
+    checkpoint = files.read(name, given.get("--revision"), weights=has_tensors)
+    try:
+        layout = model.check_layout(diagnosis, checkpoint, gpus)
+        ranks = model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))
+        model.choose_qwen_settings(diagnosis, checkpoint)
+        if gpus:
+            memory.check(diagnosis, checkpoint, layout, gpus[:ranks], ranks)
+    except (ArithmeticError, AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(
+            f"The config.json of {name} lacks a value or has a wrong one ({error!r}). Download it "
+            "again."
+        ) from error
+
+
+def examine(
+    name: str | None, words: Sequence[str] = (), imagined: Sequence[Gpu] = ()
+) -> tuple[Diagnosis, launch.Launch | None]:
+    """`words` are the user's vLLM arguments. There is no command without a model, or at a fault."""
+    diagnosis, gpus = Diagnosis(arguments.given_options(words)), list(imagined)
+    software.check_plugin(diagnosis)
+    software.check_flags(diagnosis)
+    can_read_models = not diagnosis.faults()
+    if not imagined:
+        hardware.check_driver(diagnosis)
+    with diagnosis.checking("cards"):
+        gpus = gpus or inventory.visible()
+        hardware.check_cards(diagnosis, gpus)
+    capabilities = [gpu.capability for gpu in gpus]
+    software.check_volta_code(diagnosis, is_needed=devices.VOLTA in capabilities)
+    if name and can_read_models:
+        with diagnosis.checking("checkpoint"):
+            _examine_model(diagnosis, name, gpus)
+
+    ranks = arguments.count(diagnosis.options | diagnosis.given, "--tensor-parallel-size")
+    cards = devices.gpus()[:ranks] if gpus and not imagined else []
+    if len(cards) > 1 and not (diagnosis.faults() or arguments.spans_machines(diagnosis.given)):
+        hardware.check_links(diagnosis, cards)
+    if not name or diagnosis.faults():
+        return diagnosis, None
+    return diagnosis, launch.plan(
+        name, words, capabilities, diagnosis.options, diagnosis.environment
+    )

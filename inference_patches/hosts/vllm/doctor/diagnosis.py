@@ -1,0 +1,38 @@
+"""What the checks found, and the settings that follow from it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from inference_patches.errors import SetupError
+
+Status = Literal["ok", "warning", "fault"]
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Status
+    message: str  # unless ok, the cause and then the cure
+
+
+@dataclass
+class Diagnosis:
+    given: dict[str, str]  # the user's vLLM options
+    findings: list[Finding] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)  # "" is the value of a switch
+    environment: dict[str, str] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)  # the figures, for --json
+
+    def note(self, check: str, status: Status, message: str) -> None:
+        self.findings.append(Finding(check, status, message))
+
+    @contextlib.contextmanager
+    def checking(self, check: str, status: Status = "fault") -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            self.note(check, status, str(error))
+
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.status == "fault"]

@@ -1,0 +1,152 @@
+"""Chooses the context length, the number of sequences and the prefill chunk."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from inference_patches.checkpoints import footprint
+from inference_patches.checkpoints.files import Checkpoint
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.formats.schemes import Scheme
+from inference_patches.hosts.vllm import arguments
+from inference_patches.hosts.vllm.doctor import sizing
+from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
+from inference_patches.runtime.inventory import Gpu
+from inference_patches.runtime.workspace import WORKSPACE_BYTES
+
+_UTILIZATION = 0.9  # vLLM's default
+_OUTSIDE_BYTES = 1 << 30  # CUDA's context, NCCL and the graphs, which that share leaves out
+_USEFUL_CONTEXT = 32768  # for which a tight card gives up images
+# With one of these, the count below would be wrong, and vLLM's own measurement decides.
+_UNCOUNTED_OPTIONS = (
+    "--cpu-offload-gb",
+    "--enable-lora",
+    "--hf-overrides",
+    "--kv-cache-memory-bytes",
+    "--limit-mm-per-prompt",
+    "--mamba-ssm-cache-dtype",
+    "--num-gpu-blocks-override",
+    "--offload-group-size",
+    "--pipeline-parallel-size",
+    "--quantization",
+    "--speculative-config",
+)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _utilization(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> float:
+    if typed := diagnosis.given.get("--gpu-memory-utilization", ""):
+        try:
+            return float(typed)
+        except ValueError:  # vLLM explains it
+            return _UTILIZATION
+    free = min((gpu.free_bytes - _OUTSIDE_BYTES) / gpu.total_bytes for gpu in gpus)
+    if free >= _UTILIZATION:
+        return _UTILIZATION
+    share = max(0, math.floor(100 * free)) / 100
+    diagnosis.options["--gpu-memory-utilization"] = str(share)
+    diagnosis.note(
+        "memory",
+        "warning",
+        f"Only {_gib(min(gpu.free_bytes for gpu in gpus))} of a card is free, so the server takes "
+        f"{share:.0%} of each. `nvidia-smi` shows what else runs there.",
+    )
+    return share
+
+
+def _best(roomiest: sizing.Budget, diagnosis: Diagnosis) -> sizing.Budget:
+    """Starts from the largest cache, and spends memory where the user left a choice."""
+    given, budget = diagnosis.given, roomiest
+    asked = arguments.count(given, "--max-model-len")
+    wanted = min(asked or _USEFUL_CONTEXT, budget.text["max_position_embeddings"])
+    if budget.footprint.vision_bytes and "--language-model-only" not in given:
+        seeing = dataclasses.replace(budget, vision=True)
+        budget = seeing if seeing.tokens_each(1) >= wanted else budget
+    if "--max-num-seqs" not in given:
+        choices = (dataclasses.replace(budget, sequences=count) for count in sizing.SEQUENCES)
+        fitting = (c for c in choices if c.has_room_for_its_sequences and c.sequences <= c.chunk)
+        budget = next(
+            (c for c in fitting if c.tokens_each(1) >= wanted), None
+        ) or dataclasses.replace(budget, sequences=sizing.FEWEST_SEQUENCES)
+    if "--max-num-batched-tokens" not in given:
+        larger = dataclasses.replace(budget, chunk=sizing.CHUNKS[0])
+        budget = larger if larger.holds_whole_context else budget
+    return budget
+
+
+def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
+    options = diagnosis.options
+    options["--max-model-len"] = "auto" if budget.holds_whole_context else str(budget.context)
+    options["--max-num-seqs"] = str(budget.sequences)
+    if arguments.is_on(diagnosis.given, "--enable-chunked-prefill", True):
+        options["--max-num-batched-tokens"] = str(budget.chunk)
+    if budget.footprint.vision_bytes and not budget.vision:
+        options["--language-model-only"] = ""
+        if "--language-model-only" not in diagnosis.given:
+            diagnosis.note(
+                "memory",
+                "warning",
+                "Images are off, since the vision tower would leave too little for the context. "
+                "--no-language-model-only turns them on.",
+            )
+
+
+def _report(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
+    diagnosis.model |= {
+        "weight_bytes_per_card": budget.weight_bytes,
+        "cache_bytes_per_card": budget.cache_bytes,
+        "context": budget.context,
+    }
+    shares = (
+        f"per card, {_gib(budget.weight_bytes)} of weights, about {_gib(budget.working_bytes)} to "
+        f"work in and {_gib(budget.cache_bytes)} of cache, of {_gib(budget.granted_bytes)}"
+    )
+    asked = arguments.count(diagnosis.given, "--max-model-len")
+    if not budget.context:
+        diagnosis.note(
+            "memory",
+            "warning" if asked else "fault",
+            f"The model does not fit at TP{budget.ranks}: {shares}. Use more cards, or a smaller "
+            "or more quantised checkpoint.",
+        )
+        return
+    diagnosis.note("memory", "ok", shares)
+    if asked and asked > budget.context and not budget.holds_whole_context:
+        message = (
+            f"About {budget.context:,} tokens fit, so vLLM may refuse {asked:,}. Ask for fewer."
+        )
+        diagnosis.note("context", "warning", message)
+    else:
+        message = f"{budget.context:,} tokens fit, and {budget.sequences} sequences can run at once"
+        diagnosis.note("context", "ok", message)
+
+
+def check(
+    diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, gpus: Sequence[Gpu], ranks: int
+) -> None:
+    given = diagnosis.given
+    utilization = _utilization(diagnosis, gpus)
+    if any(option in given for option in _UNCOUNTED_OPTIONS) or not footprint.is_known(checkpoint):
+        diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
+        return
+    held = footprint.of_rank(checkpoint, layout, ranks)
+    is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
+    roomiest = sizing.Budget(
+        checkpoint.text_config,
+        held,
+        ranks,
+        granted_bytes=int(utilization * min(gpu.total_bytes for gpu in gpus)),
+        workspace_bytes=WORKSPACE_BYTES * is_packed,
+        kv_itemsize=1 if given.get("--kv-cache-dtype", "").startswith("fp8") else 2,
+        prefix_caching=arguments.is_on(diagnosis.options | given, "--enable-prefix-caching"),
+        vision=bool(held.vision_bytes)
+        and not arguments.is_on(given, "--language-model-only", True),
+        chunk=arguments.count(given, "--max-num-batched-tokens") or sizing.CHUNKS[-1],
+        sequences=arguments.count(given, "--max-num-seqs") or sizing.FEWEST_SEQUENCES,
+    )
+    budget = _best(roomiest, diagnosis)
+    _follow(budget, diagnosis)
+    _report(budget, diagnosis)

@@ -1,0 +1,112 @@
+"""The checkpoint: its layout and routes, how it splits, and the settings that its family needs."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from inference_patches.checkpoints import declaration, names
+from inference_patches.checkpoints.files import Checkpoint
+from inference_patches.checkpoints.layout import Layout, scheme_name
+from inference_patches.checkpoints.tensor_parallel import working_sizes
+from inference_patches.errors import SetupError
+from inference_patches.formats.schemes import Scheme
+from inference_patches.hosts.vllm import arguments, launch
+from inference_patches.hosts.vllm.doctor import sizing
+from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
+from inference_patches.ops import gdn_projection
+from inference_patches.runtime.devices import VOLTA
+from inference_patches.runtime.inventory import Gpu
+
+_LARGEST_SIZE = 16
+_HOST = "vLLM's own"
+
+
+def _format(layout: Layout, modules: Sequence[str]) -> str:
+    scheme = layout.shared_scheme(modules)
+    return scheme.format if isinstance(scheme, Scheme) else "fp16"
+
+
+def _route(layout: Layout, layer: str, linears: dict[str, list[str]]) -> str:
+    routes, format = launch.routes(), _format(layout, linears[layer])
+    if names.is_draft(layer):
+        return "loaded only for MTP"
+    if not routes.linear:
+        return _HOST
+    if layer.endswith(("in_proj_qkvz", "in_proj_ba")):
+        pair = (f"{layer.rpartition('.')[0]}.in_proj_{part}" for part in ("qkvz", "ba"))
+        qkvz, ba = (_format(layout, linears.get(name, [name])) for name in pair)
+        if routes.fused_projection and not gdn_projection.format_refusal(qkvz, ba):
+            return "fused GDN projection"
+        format = qkvz if format == "fp16" else format  # 16-bit b/a follows qkv/z
+    return _HOST if format == "fp16" else "Volta linear"
+
+
+def _kind(layer: str) -> str:
+    if names.is_vision(layer) or names.is_draft(layer):
+        return "vision" if names.is_vision(layer) else "draft"
+    return re.sub(r".*\.\d+\.", "", names.bare(layer))
+
+
+def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Layout:
+    declared = checkpoint.declaration
+    layout = Layout(declared, checkpoint.headers)
+    is_packed = any(isinstance(scheme, Scheme) for _, scheme in declared.targets)
+    if all(gpu.capability <= VOLTA for gpu in gpus):
+        declared.require_volta_kernels()
+        if is_packed and any(".experts." in name for name in checkpoint.headers):
+            raise declaration.experts_refusal()
+        if is_packed and not launch.routes().linear:
+            raise SetupError("This checkpoint needs VLLM_SM70_QUANT_LINEAR, which is set to 0.")
+    if not declared.foreign_schemes():
+        layout.check()
+
+    linears = layout.linears()
+    kinds = Counter(
+        (_kind(layer), scheme_name(layout.scheme(modules[0])), _route(layout, layer, linears))
+        for layer, modules in linears.items()
+    )
+    diagnosis.model |= {
+        "layout": declared.method,
+        "layers": [
+            {"kind": kind, "count": count, "stored": stored, "route": route}
+            for (kind, stored, route), count in sorted(kinds.items())
+        ],
+    }
+    architecture = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
+    diagnosis.note("checkpoint", "ok", f"{architecture}, {declared.method}")
+    return layout
+
+
+def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, cards: int) -> int:
+    sizes = working_sizes(checkpoint.config, layout, _LARGEST_SIZE)
+    listed = ", ".join(map(str, sizes))
+    for other in ("--pipeline-parallel-size", "--data-parallel-size"):
+        cards //= arguments.count(diagnosis.given, other) or 1
+    largest = max(size for size in sizes if size <= max(1, cards))
+    ranks = arguments.count(diagnosis.given, "--tensor-parallel-size") or largest
+    diagnosis.options["--tensor-parallel-size"] = str(ranks)
+    diagnosis.model |= {"tensor_parallel_sizes": sizes, "tensor_parallel_size": ranks}
+    if ranks in sizes:
+        diagnosis.note("ranks", "ok", f"TP{ranks}; the sizes that work are {listed}")
+    else:
+        diagnosis.note("ranks", "warning", f"TP{ranks} may be refused. These sizes work: {listed}.")
+    return ranks
+
+
+def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
+    """The parsers go by the chat template, since Qwen's models differ in how they call tools."""
+    given, options, template = diagnosis.given, diagnosis.options, checkpoint.chat_template
+    if not str(checkpoint.config.get("model_type")).startswith("qwen"):
+        return
+    # Templates of models that do not think mention <think> too, but have no switch for it.
+    if "<think>" in template and ("enable_thinking" in template or "<think>\\n' }}" in template):
+        options["--reasoning-parser"] = "qwen3"
+    if "<tool_call>" in template:
+        options["--enable-auto-tool-choice"] = ""
+        options["--tool-call-parser"] = "qwen3_coder" if "<function=" in template else "hermes"
+
+    # A GDN model's state is cached at the ends of whole blocks, so a chunk must hold one.
+    chunk = arguments.count(given, "--max-num-batched-tokens") or sizing.CHUNKS[-1]
+    is_chunked = arguments.is_on(given, "--enable-chunked-prefill", True)
+    if is_chunked and chunk >= sizing.CHUNKS[-1] and "--speculative-config" not in given:
+        options["--enable-prefix-caching"] = ""

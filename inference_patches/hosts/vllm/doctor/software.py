@@ -1,0 +1,42 @@
+"""The installed packages and the flags."""
+
+import platform
+from importlib import metadata
+
+from inference_patches import envs
+from inference_patches.hosts import vllm as plugin
+from inference_patches.hosts.vllm import launch, toolchain
+from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
+from inference_patches.runtime import native
+
+
+def check_plugin(diagnosis: Diagnosis) -> None:
+    with diagnosis.checking("plugin"):
+        launch.require_plugin()
+        diagnosis.note(
+            "plugin",
+            "ok",
+            f"inference-patches {metadata.version('inference-patches')} with kernels "
+            f"{native.kernel_hash()}, vLLM {plugin.installed_version()}, "
+            f"Python {platform.python_version()}",
+        )
+
+
+def check_flags(diagnosis: Diagnosis) -> None:
+    for warning in envs.stray_flag_warnings():
+        diagnosis.note("flags", "warning", warning)
+    with diagnosis.checking("flags"):
+        given = [f"{f.name}={f.is_on():d}" for f in envs.VLLM_FLAGS if f.is_set()]
+        launch.routes()
+        diagnosis.note("flags", "ok", " ".join(given) or "none set")
+
+
+def check_volta_code(diagnosis: Diagnosis, is_needed: bool) -> None:
+    requirements = {
+        "torch": toolchain.require_volta_torch,
+        "vllm": toolchain.require_volta_vllm,
+        "triton": toolchain.require_volta_assembler,
+    }
+    for check, require in requirements.items():
+        with diagnosis.checking(check, "fault" if is_needed else "warning"):
+            diagnosis.note(check, "ok", require())

@@ -1,0 +1,238 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from inference_patches.checkpoints import files, footprint
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.cli import main
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm import doctor, toolchain
+from inference_patches.hosts.vllm.arguments import given_options
+from inference_patches.ops import link_trial
+from inference_patches.runtime import devices, inventory, topology
+from inference_patches.runtime.inventory import Gpu, imagined
+from tests.support import layouts
+from tests.support.checkpoints import altered
+from tests.support.published import write_hollow_27b
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def qwen_27b(tmp_path_factory):
+    return write_hollow_27b(tmp_path_factory.mktemp("27b"))
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "gpus", list)
+
+
+def examine(folder, gpus, typed=""):
+    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus)
+    return diagnosis, command and given_options(command.arguments)
+
+
+def messages(diagnosis, status):
+    return " ".join(finding.message for finding in diagnosis.findings if finding.status == status)
+
+
+def test_the_report_ends_with_the_command_and_its_json_holds_the_same(qwen_27b, capsys):
+    assert main(["doctor", str(qwen_27b), "--gpus", "4x16"]) == 0
+    text = capsys.readouterr().out
+    assert main(["doctor", str(qwen_27b), "--gpus", "4x16", "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert list(document) == ["ok", "checks", "model", "launch"] and document["ok"]
+    assert text.splitlines()[-1] == document["launch"]["command"]
+    assert document["model"]["tensor_parallel_sizes"] == [1, 2, 4, 8]
+    row = {"kind": "mlp.down_proj", "count": 56, "stored": "NVFP4", "route": "Volta linear"}
+    assert row in document["model"]["layers"]
+
+
+@pytest.mark.parametrize(
+    ("cards", "ranks", "least", "most", "images"),
+    [
+        ("2x16", 2, 32768, 100_000, False),
+        ("3x16", 2, 32768, 100_000, False),
+        ("4x16", 4, 200_000, 262144, True),
+        ("1x32", 1, 32768, 100_000, True),
+        ("4x32", 4, 262144, 262144, True),
+    ],
+)
+def test_the_27b_gets_settings_for_its_cards(qwen_27b, cards, ranks, least, most, images):
+    diagnosis, options = examine(qwen_27b, imagined(cards))
+    context = diagnosis.model["context"]
+    assert least <= context <= most and options["--tensor-parallel-size"] == str(ranks)
+    assert options["--max-model-len"] == ("auto" if context == 262144 else str(context))
+    assert ("--language-model-only" in options) != images
+    assert 4 <= int(options["--max-num-seqs"]) <= 64 and "--enable-prefix-caching" in options
+
+
+def test_a_model_that_cannot_fit_is_a_fault(qwen_27b):
+    diagnosis, command = examine(qwen_27b, imagined("1x16"))
+    assert command is None and "does not fit at TP1" in messages(diagnosis, "fault")
+
+
+def test_a_card_in_use_gets_a_smaller_share(qwen_27b):
+    diagnosis, options = examine(qwen_27b, [Gpu("V100", (7, 0), 32 * GIB, 17 * GIB)] * 2)
+    assert options["--gpu-memory-utilization"] == "0.5" and diagnosis.model["context"] < 200_000
+
+
+def test_the_users_arguments_win_and_are_counted(qwen_27b):
+    typed = "-tp 2 --max-num-seqs=3 --no-enable-prefix-caching --max_model_len 200k"
+    diagnosis, command = doctor.examine(str(qwen_27b), typed.split(), imagined("4x16"))
+    added = command.arguments[: -len(typed.split())]
+    ours = {
+        "--tensor-parallel-size",
+        "--max-num-seqs",
+        "--enable-prefix-caching",
+        "--max-model-len",
+    }
+    assert not ours & set(added) and command.arguments[len(added) :] == typed.split()
+    assert "may refuse 200,000" in messages(diagnosis, "warning")
+
+
+@pytest.mark.parametrize(
+    "typed", ["-sc.method mtp", "--max-num-batched-tokens 512", "--no-enable-chunked-prefill"]
+)
+def test_prefix_caching_stays_off_where_it_is_unsafe(checkpoint, typed):
+    assert "--enable-prefix-caching" not in examine(checkpoint, imagined("1x16"), typed)[1]
+
+
+@pytest.mark.parametrize(
+    ("template", "reasoning", "tools"),
+    [
+        ("{% if enable_thinking %}<think>{% endif %}<tool_call><function=", "qwen3", "qwen3_coder"),
+        ("<tool_call>{{ '<think>\\n' }}", "qwen3", "hermes"),
+        ("<tool_call>{{ content.split('<think>')[-1] }}", None, "hermes"),
+        ("", None, None),
+    ],
+)
+def test_the_parsers_follow_the_chat_template(checkpoint, tmp_path, template, reasoning, tools):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    _, options = examine(folder, imagined("1x16"))
+    assert (options.get("--reasoning-parser"), options.get("--tool-call-parser")) == (
+        reasoning,
+        tools,
+    )
+
+
+@pytest.mark.parametrize("layout", ["fp8 official", "modelopt mixed"])
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_the_counted_weights_and_routes_are_the_loaded_ones(
+    load, checkpoint, tmp_path, layout, ranks
+):
+    folder = layouts.write(layout, checkpoint, tmp_path / "model")
+    read = files.read(str(folder))
+    counted = footprint.of_rank(read, Layout(read.declaration, read.headers), ranks).text_bytes
+    loaded = load(folder, ranks)
+    tensors = [*loaded.model.language_model.parameters(), *loaded.model.language_model.buffers()]
+    assert counted == pytest.approx(sum(tensor.nbytes for tensor in tensors), rel=0.01)
+    kinds = examine(folder, imagined("1x16"))[0].model["layers"]
+    fused = sum(kind["count"] for kind in kinds if kind["route"] == "fused GDN projection")
+    assert f"GDN projection: {fused // 2} fused" in loaded.report
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t, c: c.update(quantization_config={"quant_method": "awq"}), "awq, which has no"),
+        (lambda t, c: c["quantization_config"].update(ignore=["re:("]), "is malformed"),
+        (lambda t, c: c["text_config"].update(num_attention_heads="4"), "has a wrong one"),
+        (lambda t, c: c.update(quantization_config=[1]), "is malformed"),
+        (lambda t, c: c.pop("quantization_config"), "not declare quantised"),
+        (
+            lambda t, c: t.update({"mlp.experts.0.up.weight": torch.ones(2, 2)}),
+            "mixture of experts",
+        ),
+    ],
+)
+def test_a_checkpoint_that_cannot_run_is_one_fault(checkpoint, tmp_path, change, message):
+    diagnosis, command = examine(altered(checkpoint, tmp_path / "model", change), imagined("1x16"))
+    assert command is None and [message in fault.message for fault in diagnosis.faults()] == [True]
+
+
+def test_gptq_passes_through(checkpoint, tmp_path):
+    diagnosis, options = examine(layouts.as_gptq(checkpoint, tmp_path / "model"), imagined("1x16"))
+    row = {"kind": "mlp.down_proj", "count": 4, "stored": "gptq", "route": "vLLM's own"}
+    assert options and row in diagnosis.model["layers"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "status", "message"),
+    [
+        ("VLLM_PLUGINS", "other", "FAULT", "Add inference_patches to"),
+        ("VLLM_SM70_QUANT_LINEAR", "2", "FAULT", "neither on nor off"),
+        ("VLLM_SM70_QUANT_LINAER", "1", "warning", "The nearest is VLLM_SM70_QUANT_LINEAR"),
+        ("TRITON_PTXAS_PATH", "./ptxas", "FAULT", "Unset TRITON_PTXAS_PATH"),
+    ],
+)
+def test_a_mistake_in_the_environment(monkeypatch, capsys, tmp_path, name, value, status, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ptxas").write_text("#!/bin/sh\necho Cuda compilation tools, release 13.0, V13\n")
+    (tmp_path / "ptxas").chmod(0o755)
+    monkeypatch.setenv(name, value)
+    assert main(["doctor", "--gpus", "1x16"]) == (status == "FAULT")
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith(status) and message in line for line in lines)
+
+
+def test_a_torch_without_volta_code_is_named(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: "sm_75 sm_90")
+    with pytest.raises(SetupError, match="has no sm_70 code"):
+        toolchain.require_volta_torch()
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "message"),
+    [([(7, 0), (6, 1)], "CUDA_VISIBLE_DEVICES"), ([(6, 0)], "V100 or newer")],
+)
+def test_older_cards_are_a_fault(checkpoint, capabilities, message):
+    gpus = [Gpu("card", capability, 16 * GIB, 16 * GIB) for capability in capabilities]
+    assert message in messages(examine(checkpoint, gpus)[0], "fault")
+
+
+@pytest.mark.parametrize("typed", ["4x16", " 4 X 16GB", "4\N{MULTIPLICATION SIGN}16 GiB", "4*16g"])
+def test_cards_as_people_type_them(typed):
+    assert imagined(typed) == imagined("4x16") and len(imagined(typed)) == 4
+
+
+@pytest.mark.parametrize("typed", ["4", "0x16", "4x", ""])
+def test_cards_that_cannot_be_read(typed, capsys):
+    assert main(["doctor", "--gpus", typed]) == 2 and "such as 4x16" in capsys.readouterr().err
+
+
+NO_P2P, NO_SHM = "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"
+
+
+@pytest.mark.parametrize(
+    ("linked", "hangs_without", "uses_peer_memory"),
+    [
+        (lambda a, b: True, [], True),
+        (lambda a, b: a // 2 == b // 2, [], False),
+        (lambda a, b: False, [], False),
+        (lambda a, b: True, [NO_P2P], False),
+        (lambda a, b: False, [NO_P2P, NO_SHM], False),
+        (lambda a, b: False, ["a cure that we lack"], None),
+    ],
+    ids=["NVLink", "two pairs", "PCIe", "P2P fails", "shared memory fails", "all fails"],
+)
+def test_the_links_decide(monkeypatch, checkpoint, linked, hangs_without, uses_peer_memory):
+    def trial(exchange, cards, environment):
+        return None if set(hangs_without) <= environment.keys() else "did not finish in 40 s"
+
+    monkeypatch.setattr(devices, "gpus", lambda: [torch.device("cuda", i) for i in range(4)])
+    monkeypatch.setattr(inventory, "visible", lambda: imagined("4x16"))
+    monkeypatch.setattr(topology, "card", lambda device: topology.Card("here", device.index))
+    monkeypatch.setattr(topology, "has_nvlink", lambda a, b: linked(a.uuid, b.uuid))
+    monkeypatch.setattr(link_trial, "failure", trial)
+    monkeypatch.setattr(doctor.software, "check_volta_code", lambda *args, **kwargs: None)
+    diagnosis, command = doctor.examine(str(checkpoint))
+    if uses_peer_memory is None:
+        assert command is None and "IOMMU" in messages(diagnosis, "fault")
+        return
+    assert ("--disable-custom-all-reduce" not in command.arguments) == uses_peer_memory
+    assert [name for name in command.environment if "DISABLE" in name] == hangs_without

@@ -1,0 +1,201 @@
+"""Each published layout through vLLM's real layers and loaders, and what is refused."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, Phi3Config, Phi3ForCausalLM
+
+from inference_patches.checkpoints import shapes, writer
+from inference_patches.checkpoints.tokenizer import write_tokenizer
+from inference_patches.errors import CheckpointError
+from tests.oracles.model import dequantized_state
+from tests.support import layouts
+from tests.support.checkpoints import LAYERS, altered
+from tests.support.loaded import assert_rank_holds_its_slices, read_back
+
+LINEARS = {
+    "compressed-tensors all NVFP4": "19 nvfp4",
+    "compressed-tensors weight-only": "3 fp16, 9 fp8, 8 nvfp4",
+    "compressed-tensors per-tensor FP8": "19 fp8",
+    "compressed-tensors block FP8": "3 fp16, 17 fp8_block",
+    "modelopt NVFP4": "3 fp16, 17 nvfp4",
+    "modelopt FP8": "3 fp16, 16 fp8",
+    "modelopt mixed": "3 fp16, 8 fp8, 9 nvfp4",
+    "fp8 official": "3 fp16, 16 fp8_block",
+}
+MLP = f"{LAYERS}.0.mlp"
+
+
+def packed_linears(loaded):
+    return (
+        re.sub(r"(, )?\d+ host \(.*?\)", "", loaded.report)
+        .split("linear: ")[1]
+        .split(" |")[0]
+        .strip(", ")
+    )
+
+
+def with_config(source, folder, **settings):
+    return altered(source, folder, lambda _, config: config["quantization_config"].update(settings))
+
+
+@pytest.mark.parametrize("layout", layouts.PUBLISHED)
+def test_each_shard_keeps_its_own_scale_and_the_projection_is_fused(
+    load, checkpoint, tmp_path, layout
+):
+    folder = layouts.write(layout, checkpoint, tmp_path / "model")
+    for ranks, rank in ((1, 0), (2, 1), (4, 2)):
+        loaded = load(folder, ranks, rank)
+        assert_rank_holds_its_slices(loaded.model, folder, ranks, rank)
+        assert packed_linears(loaded) == LINEARS[layout]
+        assert "GDN projection: 3 fused" in loaded.report
+        assert loaded.config.cache_config.cache_dtype == "auto"
+
+
+@pytest.mark.parametrize("layout", ["modelopt NVFP4", "modelopt FP8", "modelopt mixed"])
+def test_modelopt_described_in_its_own_file(load, checkpoint, tmp_path, layout):
+    folder = layouts.write(layout, checkpoint, tmp_path / "model")
+    layouts.move_to_hf_quant_config(folder)
+    loaded = load(folder)
+    assert_rank_holds_its_slices(loaded.model, folder, 1, 0)
+    assert loaded.config.cache_config.cache_dtype == "auto"
+
+
+@pytest.fixture(scope="module")
+def with_96_b_and_a_rows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    wide = {"layers": 1, "hidden": 64, "query_heads": 8, "gdn_key_heads": 8, "gdn_value_heads": 48}
+    writer.write_checkpoint(folder / "mixed", dataclasses.replace(shapes.DEMO, **wide))
+    layouts.write("compressed-tensors all NVFP4", folder / "mixed", folder / "nvfp4")
+    return altered(
+        folder / "nvfp4", folder / "model", lambda _, c: c["vision_config"].update(num_heads=8)
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_a_quantised_b_and_a_of_96_rows(load, with_96_b_and_a_rows, ranks):
+    state = dequantized_state(with_96_b_and_a_rows)
+    loaded = load(with_96_b_and_a_rows, ranks, ranks - 1)
+    layer = loaded.model.language_model.model.layers[0].linear_attn.in_proj_ba
+    shares = [state[f"{LAYERS}.0.linear_attn.in_proj_{n}.weight"].chunk(ranks)[-1] for n in "ba"]
+    torch.testing.assert_close(read_back(layer, 64), torch.cat(shares), rtol=6e-4, atol=1e-7)
+    assert "GDN projection: 1 fused" in loaded.report
+
+
+@pytest.mark.parametrize(
+    ("config_class", "model_class", "layout"),
+    [
+        (LlamaConfig, LlamaForCausalLM, "modelopt mixed"),
+        (LlamaConfig, LlamaForCausalLM, "fp8 official"),
+        # Stored fused.
+        pytest.param(
+            Phi3Config, Phi3ForCausalLM, "compressed-tensors block FP8", marks=pytest.mark.full
+        ),
+    ],
+)
+def test_other_dense_architectures(load, tmp_path, config_class, model_class, layout):
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 1}
+    config = config_class(**sizes, num_attention_heads=4, vocab_size=300, pad_token_id=0)
+    model_class(config).save_pretrained(tmp_path / "plain")
+    write_tokenizer(tmp_path / "plain", 300)
+    folder = layouts.write(layout, tmp_path / "plain", tmp_path / "model")
+    state, mlp = dequantized_state(folder), load(folder, 2, 1).model.model.layers[0].mlp
+    names = [name for name in sorted(state) if re.search("gate_|up_proj", name)]
+    gate_up = torch.cat([state[name] for name in names]).view(2, 2, 384, 256)[:, 1].flatten(0, 1)
+    down = state["model.layers.0.mlp.down_proj.weight"][:, 384:]
+    for layer, matrix in ((mlp.gate_up_proj, gate_up), (mlp.down_proj, down)):
+        torch.testing.assert_close(read_back(layer, matrix.shape[1]), matrix, rtol=6e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors block FP8", "modelopt FP8", "fp8 official"])
+def test_ignore_lists_in_any_spelling_give_the_same_layers(load, checkpoint, tmp_path, layout):
+    """With dummy weights, so that the list alone decides."""
+    folder = layouts.write(layout, checkpoint, tmp_path / "model")
+    key = "modules_to_not_convert" if layout == "fp8 official" else "ignore"
+    spellings = [
+        [f"{MLP}.gate_proj", f"{MLP}.up_proj"],
+        ["model.layers.0.mlp.gate_up_proj"],
+        [r"re:.*layers\.0\.mlp\.(gate|up)_proj$"],
+    ]
+    for at, ignored in enumerate(spellings):
+        copy = with_config(folder, tmp_path / str(at), **{key: [*ignored, "*visual*"]})
+        layers = load(copy, load_format="dummy").model.language_model.model.layers
+        packed = [hasattr(layer.mlp.gate_up_proj, "packed_format") for layer in layers]
+        assert packed == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("ignored", "message"),
+    [
+        (r"re:.*self_attn\.[qkv]_proj", "float8_e4m3fn codes for .*self_attn"),
+        ("re:.*out_proj", "float8_e4m3fn codes for .*out_proj"),
+        ("lm_head", "float8_e4m3fn codes for lm_head"),
+        (f"{MLP}.up_proj", "need one format: .*up_proj is not quantised"),
+    ],
+)
+def test_an_ignore_list_at_odds_with_the_tensors_is_refused(
+    load, checkpoint, tmp_path, ignored, message
+):
+    with pytest.raises(CheckpointError, match=message):
+        load(with_config(checkpoint, tmp_path / "model", ignore=[ignored]))
+
+
+def test_a_zero_multiplier_is_refused_by_name(load, checkpoint, tmp_path):
+    whole = layouts.write("modelopt mixed", checkpoint, tmp_path / "whole")
+    name = f"{MLP}.up_proj.weight_scale_2"
+    with pytest.raises(CheckpointError, match=r"up_proj\.weight_scale_2 is zero"):
+        load(altered(whole, tmp_path / "model", lambda tensors, _: tensors[name].zero_()))
+
+
+def test_a_split_inside_a_block_names_the_sizes_that_work(load, tmp_path):
+    writer.write_checkpoint(tmp_path / "mixed", dataclasses.replace(shapes.DEMO, mlp=768))
+    folder = layouts.write("fp8 official", tmp_path / "mixed", tmp_path / "model")
+    with pytest.raises(CheckpointError, match=r"192 of 768 .* this layer: 1, 2, 3, 6\."):
+        load(folder, 4)
+
+
+INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 128}}
+
+
+@pytest.mark.parametrize(
+    ("declared", "name"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "awq"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "ModelOpt MXFP8"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"all": INT4}}, "int4 scaled by"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"fp8 in blocks of \[1, 32\]"),
+    ],
+)
+def test_another_format_is_refused_before_loading(load, checkpoint, tmp_path, declared, name):
+    def declare(tensors, config):
+        config["quantization_config"] = declared
+
+    with pytest.raises(CheckpointError, match=f"{name}.* no kernel for a V100. These work: "):
+        load(altered(checkpoint, tmp_path / "model", declare))
+
+
+def test_the_formats_left_to_the_host_are_those_it_admits_on_a_v100(host):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    from inference_patches.checkpoints.declaration import HOST_METHODS
+
+    for method in HOST_METHODS:
+        assert (
+            get_quantization_config(method.replace("auto-round", "inc")).get_min_capability() <= 70
+        )
+
+
+@pytest.mark.parametrize("layout", ["modelopt mixed", "fp8 official"])
+@pytest.mark.parametrize("cache", ["auto", "fp8_e4m3", "fp8_e5m2"])
+def test_the_users_cache_type_decides_with_or_without_a_kv_scheme(
+    load, checkpoint, tmp_path, layout, cache
+):
+    folder = layouts.write(layout, checkpoint, tmp_path / "model")
+    if cache == "auto":
+        attention = load(folder).model.language_model.model.layers[3].self_attn.attn
+        assert attention.kv_cache_torch_dtype == torch.float16
+    else:
+        with pytest.raises(Exception, match=r"(?i)FP8 KV cache"):
+            load(folder, kv_cache_dtype=cache)

@@ -1,0 +1,33 @@
+import time
+
+import psutil
+import pytest
+import torch
+
+from inference_patches.ops import link_trial
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
+
+
+def test_an_exchange_that_works():
+    assert link_trial.failure("all-reduce", [CPU, CPU], {}) is None
+
+
+def test_a_rank_that_fails_ends_the_trial():
+    assert link_trial.failure("all-reduce", [CPU, torch.device("cuda:99")], {}) == "failed"
+
+
+def test_a_hang_ends_at_the_limit_and_leaves_no_process(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setattr(link_trial, "LIMIT_SECONDS", 1)
+    before, started = set(psutil.Process().children()), time.monotonic()
+    failure = link_trial.failure("all-reduce", [CPU, CPU], {"PYTHONPATH": str(tmp_path)})
+    assert failure == "did not finish in 1 s" and time.monotonic() - started < 60
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.gpu
+def test_on_one_card_peer_memory_works_and_nccl_refuses_a_second_rank():
+    assert link_trial.failure("peer memory", [GPU, GPU], {}) is None
+    assert link_trial.failure("all-reduce", [GPU], {}) is None
+    assert link_trial.failure("all-reduce", [GPU, GPU], {}) == "failed"
