@@ -41,6 +41,10 @@ GDN_QPN8_BA_SPLIT = Flag(
     "VLLM_SM70_GDN_QPN8_BA_SPLIT",
     "Project one token's qkv, z, b and a in one launch. Implies the linears; needs the norm.",
 )
+ATTENTION = Flag(
+    "VLLM_SM70_ATTENTION",
+    "Run attention, with an FP16 or E4M3 cache, and the GDN layers' prefill on the Volta kernels.",
+)
 HC_FUSED = Flag(
     "VLLM_SM70_HC_FUSED",
     "Run Flash-Next's hyper-connections on the fused kernels during decode, sharded over ranks.",
@@ -53,7 +57,7 @@ DSV4_QUERY_RMS_FIXED_TREE = Flag(
     "SGLANG_DSV4_QUERY_RMS_FIXED_TREE",
     "Give SGLang's DeepSeek-V4 query norm and RoPE the bits of a batch-invariant trainer.",
 )
-VLLM_FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, HC_FUSED, ANY_DEVICE)
+VLLM_FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, ATTENTION, HC_FUSED, ANY_DEVICE)
 FLAGS = (*VLLM_FLAGS, DSV4_QUERY_RMS_FIXED_TREE)
 
 
@@ -64,12 +68,13 @@ class Routes:
     linear: bool
     one_pass_norm: bool
     fused_projection: bool
+    attention: bool = False
     hyper_connection: bool = False
 
     @property
     def in_fp16(self) -> bool:
         """Whether any route that takes FP16 alone is on."""
-        return self.linear or self.one_pass_norm
+        return self.linear or self.one_pass_norm or self.attention
 
     def __bool__(self) -> bool:
         return self.in_fp16 or self.hyper_connection
@@ -81,7 +86,7 @@ def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
         raise SetupError(
             f"{GDN_QPN8_BA_SPLIT.name}=1 needs {GDN_RMSNORM_ONEPASS.name}=1: set both, or neither."
         )
-    return Routes(linear or fused, norm, fused, hyper_connection=is_on(HC_FUSED))
+    return Routes(linear or fused, norm, fused, is_on(ATTENTION), is_on(HC_FUSED))
 
 
 def stray_flag_warnings() -> list[str]:

@@ -12,6 +12,14 @@ __device__ __forceinline__ uint4 load_streaming(const uint4* address) {
   return value;
 }
 
+__device__ __forceinline__ uint2 load_streaming(const uint2* address) {
+  uint2 value;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(address));
+  return value;
+}
+
 __device__ __forceinline__ unsigned load_streaming(const unsigned* address) {
   unsigned value;
   asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(address));
@@ -85,4 +93,10 @@ __device__ __forceinline__ float exp2_approx(float value) {
 __device__ __forceinline__ float divide_full(float dividend, float divisor) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
   return dividend;
+}
+
+// One instruction, where keeping subnormal results takes four.
+__device__ __forceinline__ float exp2_flushing(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 }

@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "Check the operators on every visible card, with no model.")
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
     bench = command("bench", "Time a suite on the first visible card, beside its peers.")
-    bench.add_argument("suite", metavar="SUITE", help="linear, gdn, token, hc or dsv4")
+    bench.add_argument(
+        "suite", metavar="SUITE", help="linear, gdn, attention, token, context, hc or dsv4"
+    )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
     return parser
 

@@ -52,13 +52,13 @@ def pack(stored: Stored, in_place: bool = False) -> packed.PackedWeight:
     return packed.pack_fp16(codes)
 
 
-def _to_e4m3(values: torch.Tensor) -> torch.Tensor:
+def to_e4m3(values: torch.Tensor) -> torch.Tensor:
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
 
 
 def _quantize_fp8(weight: torch.Tensor) -> Stored:
     scale = (weight.abs().amax(dim=1, keepdim=True) / E4M3_MAX).bfloat16()
-    return {"weight": _to_e4m3((weight / scale.float()).nan_to_num()), "weight_scale": scale}
+    return {"weight": to_e4m3((weight / scale.float()).nan_to_num()), "weight_scale": scale}
 
 
 def _quantize_fp8_block(weight: torch.Tensor) -> Stored:
@@ -66,14 +66,14 @@ def _quantize_fp8_block(weight: torch.Tensor) -> Stored:
     padded = pad(weight, (0, -columns % size, 0, -rows % size))
     blocks = padded.view(len(padded) // size, size, -1, size)
     scales = (blocks.abs().amax(dim=(1, 3), keepdim=True) / E4M3_MAX).bfloat16()
-    codes = _to_e4m3((blocks / scales.float()).nan_to_num().view_as(padded)[:rows, :columns])
+    codes = to_e4m3((blocks / scales.float()).nan_to_num().view_as(padded)[:rows, :columns])
     return {"weight": codes.contiguous(), "weight_scale_inv": scales[:, 0, :, 0]}
 
 
 def _quantize_nvfp4(weight: torch.Tensor) -> Stored:
     groups = weight.unflatten(1, (-1, packed.GROUP))
     divisor = E4M3_MAX * E2M1_MAX / weight.abs().max()
-    scales = _to_e4m3(groups.abs().amax(dim=-1) * divisor / E2M1_MAX)
+    scales = to_e4m3(groups.abs().amax(dim=-1) * divisor / E2M1_MAX)
     values = (groups * divisor / scales.float()[..., None]).nan_to_num().flatten(1)
     magnitudes = weight.new_tensor(words.E2M1_MAGNITUDES)
     nearest = torch.bucketize(values.abs(), (magnitudes[:-1] + magnitudes[1:]) / 2, out_int32=True)

@@ -85,6 +85,8 @@ def hub(checkpoint, tmp_path):
             self.send_header("Content-Length", str(len(body or b"")))
             self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
             self.send_header("X-Repo-Commit", 40 * "0")
+            if not body and "/some/model" in self.path:
+                self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             if body and self.command == "GET":
                 sent.append(self.wfile.write(body))

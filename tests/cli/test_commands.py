@@ -35,7 +35,7 @@ def test_kernels_have_no_stack_and_no_spills_and_listing_them_needs_no_torch():
 def test_verify_on_a_cpu_says_that_no_kernel_ran(no_gpu, capsys):
     assert main(["verify"]) == 0
     printed = capsys.readouterr().out
-    assert all(f"{suite}:" in printed for suite in ("linear", "gdn", "hc", "dsv4"))
+    assert all(f"{suite}:" in printed for suite in ("linear", "gdn", "attention", "hc", "dsv4"))
     assert " 0 faults" in printed and "no kernel ran" in printed
 
 
@@ -65,7 +65,7 @@ def test_a_written_guard_spoils_the_result():
 @pytest.mark.parametrize(
     ("words", "environment", "message"),
     [
-        (["verify", "nope"], {}, "Choose from: dsv4, gdn, hc, linear."),
+        (["verify", "nope"], {}, "Choose from: attention, dsv4, gdn, hc, linear."),
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
         (["serve", "./no-such-model"], {}, "it has no config.json"),

@@ -19,7 +19,12 @@ def host(tmp_path_factory):
     if torch.cuda.device_count():
         pytest.skip("needs the CPU platform: set CUDA_VISIBLE_DEVICES=")
     with pytest.MonkeyPatch.context() as patch:
-        for flag in (envs.GDN_QPN8_BA_SPLIT, envs.GDN_RMSNORM_ONEPASS, envs.ANY_DEVICE):
+        for flag in (
+            envs.GDN_QPN8_BA_SPLIT,
+            envs.GDN_RMSNORM_ONEPASS,
+            envs.ATTENTION,
+            envs.ANY_DEVICE,
+        ):
             patch.setenv(flag.name, "1")
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.distributed import parallel_state

@@ -10,6 +10,7 @@ ROUTES = {
     "VLLM_SM70_QUANT_LINEAR": "1",
     "VLLM_SM70_GDN_RMSNORM_ONEPASS": "1",
     "VLLM_SM70_GDN_QPN8_BA_SPLIT": "1",
+    "VLLM_SM70_ATTENTION": "1",
 }
 
 
@@ -63,6 +64,7 @@ def test_turning_the_norm_off_turns_the_projection_off(monkeypatch):
     assert flags(plan("model", [], [V100])) == {
         "VLLM_SM70_QUANT_LINEAR": "1",
         "VLLM_SM70_GDN_RMSNORM_ONEPASS": "0",
+        "VLLM_SM70_ATTENTION": "1",
     }
 
 

@@ -185,17 +185,3 @@ def test_the_formats_left_to_the_host_are_those_it_admits_on_a_v100(host):
         assert (
             get_quantization_config(method.replace("auto-round", "inc")).get_min_capability() <= 70
         )
-
-
-@pytest.mark.parametrize("layout", ["modelopt mixed", "fp8 official"])
-@pytest.mark.parametrize("cache", ["auto", "fp8_e4m3", "fp8_e5m2"])
-def test_the_users_cache_type_decides_with_or_without_a_kv_scheme(
-    load, checkpoint, tmp_path, layout, cache
-):
-    folder = layouts.write(layout, checkpoint, tmp_path / "model")
-    if cache == "auto":
-        attention = load(folder).model.language_model.model.layers[3].self_attn.attn
-        assert attention.kv_cache_torch_dtype == torch.float16
-    else:
-        with pytest.raises(Exception, match=r"(?i)FP8 KV cache"):
-            load(folder, kv_cache_dtype=cache)

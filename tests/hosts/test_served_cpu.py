@@ -171,3 +171,13 @@ def test_a_second_turn_reuses_the_cached_prefix(one_rank, oracle):
 
 def test_the_openai_client_gets_reasoning_tool_calls_and_json(one_rank):
     agent.assert_serves_an_agent(one_rank)
+
+
+@pytest.mark.full
+def test_an_e4m3_cache_agrees_with_transformers(checkpoint, tmp_path):
+    command = [*served.SERVE, checkpoint, "--kv-cache-dtype=fp8_e4m3", served.COUNT_CACHED]
+    rounding = model.load(checkpoint, e4m3_cache=True)
+    with start(command, tmp_path) as server:
+        assert "Volta with an E4M3 cache" in server.route_reports()[0]
+        assert served.worst_distance(server, rounding) <= served.TOLERANCE
+        agent.assert_reuses_the_prefix(server, rounding)

@@ -14,7 +14,7 @@ from inference_patches.checkpoints.demo import demo_checkpoint
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
 from tests.support import agent, layouts, served
-from tests.support.checkpoints import with_draft_layer
+from tests.support.checkpoints import small_mistral, with_draft_layer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -31,13 +31,16 @@ CASES = {
     "tp4-unfused": (4, TEXT, served.GDN_FLAGS_OFF),
     "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
     "speculation": (1, [*TEXT, "--speculative-config", json.dumps(MTP)], {}),
-    "lora": (1, [*TEXT, "--enable-lora"], {}),
+    "lora": (1, [*TEXT, "--enable-lora"], {"VLLM_SM70_ATTENTION": "0"}),
     # With no cache size given, vLLM profiles its graphs on a cache of two blocks.
     "one-sequence": (
         1,
         ["--max-num-seqs=1", "--gpu-memory-utilization=0.5", "--num-gpu-blocks-override=256"],
         {},
     ),
+    "tp1-e4m3": (1, [*TEXT, "--kv-cache-dtype=fp8_e4m3"], {}),
+    "tp4-e4m3": (4, [*TEXT, "--kv-cache-dtype=fp8_e4m3"], {}),
+    "sliding-window": (1, [*SMALL, *NO_INDUCTOR], {}),
     "chat": (1, SMALL, {}),
     "gptq": (1, [*TEXT, *NO_INDUCTOR], {}),
 }
@@ -63,6 +66,8 @@ def model_for(name, checkpoint, scratch):
     folder = scratch / f"{name}-model"
     if name in LAYOUTS:
         return layouts.write(LAYOUTS[name], checkpoint, folder)
+    if name == "sliding-window":
+        return small_mistral(folder, sliding_window=32)
     if name == "chat":
         return demo_checkpoint("chat")
     rewrite = {"speculation": with_draft_layer, "gptq": layouts.as_gptq}.get(name)
@@ -109,7 +114,8 @@ def test_fused_route_agrees_with_transformers(names, ready, oracle):
     assert len(reports) == ranks
     assert all(served.PACKED in r and served.FUSED in r and "V100" in r for r in reports)
     assert re.search(r"Capturing CUDA graphs \(decode, FULL\): 100%", server.log())
-    assert "TRITON_ATTN" in server.log() and "warmup (T=" not in server.log()
+    assert all("1 Volta with an FP16 cache" in r and "GDN prefill: 3 Volta" in r for r in reports)
+    assert "warmup (T=" not in server.log()
     assert served.worst_distance(server, oracle) <= served.TOLERANCE
 
 
@@ -138,6 +144,7 @@ def test_against_one_compile_cache_the_route_follows_the_flags(ready, checkpoint
 @on("lora")
 def test_lora_keeps_the_unfused_route(ready, oracle):
     assert "GDN projection: 3 unfused" in ready[0].route_reports()[0]
+    assert "attention: 1 host (its flag is off)" in ready[0].route_reports()[0]
     assert served.worst_distance(ready[0], oracle) <= served.TOLERANCE
 
 
@@ -185,3 +192,19 @@ def test_the_openai_client_gets_reasoning_tool_calls_and_json(ready):
 @on("tp1", "tp4")
 def test_a_second_turn_reuses_the_cached_prefix(ready, oracle):
     agent.assert_reuses_the_prefix(ready[0], oracle)
+
+
+@on("tp1-e4m3", "tp4-e4m3")
+def test_an_e4m3_cache_agrees_with_transformers(ready, checkpoint):
+    (server,), rounding = ready, oracles.load(checkpoint, e4m3_cache=True)
+    assert all("Volta with an E4M3 cache" in report for report in server.route_reports())
+    assert re.search(r"Capturing CUDA graphs \(decode, FULL\): 100%", server.log())
+    assert served.worst_distance(server, rounding) <= served.TOLERANCE
+    agent.assert_reuses_the_prefix(server, rounding)
+
+
+@on("sliding-window")
+def test_a_layer_that_our_attention_cannot_take_keeps_tritons(ready, checkpoint, scratch):
+    assert "attention: 2 host (it has a sliding window)" in ready[0].route_reports()[0]
+    model = oracles.load(model_for("sliding-window", checkpoint, scratch))
+    assert served.worst_distance(ready[0], model) <= served.TOLERANCE

@@ -29,6 +29,14 @@ def down(**changes):
     return tuple((weights | {"lowrank": half(2, 8), "injection": half(2, 4)} | changes).values())
 
 
+def ints(*size):
+    return torch.zeros(size, dtype=torch.int32)
+
+
+def cache(*size, scales=1):
+    return half(*(size or (3, 2, 16, 2, 64))), torch.ones(scales), torch.ones(scales)
+
+
 FP8, NVFP4 = weight("fp8", 8), weight("nvfp4", 8)
 VALID = {
     "linear": {"x": half(2, 32), "weight": NVFP4, "out": half(2, 8)},
@@ -53,6 +61,23 @@ VALID = {
     "dsv4_rms.rope": {
         **{"x": half(2, 3, 512)[:, :2], "eps": 1e-6, "rotations": torch.zeros(5, 64)},
         **{"positions": torch.zeros(2).long(), "out": half(2, 2, 512)},
+    },
+    "attention.write": {
+        "cache": cache(),
+        "keys": half(5, 2, 64),
+        "values": half(5, 2, 64),
+        "slots": ints(5).long(),
+    },
+    "attention.gather": {"cache": cache(), "table": ints(2), "first": 9, "out": half(2, 23, 2, 64)},
+    "attention.decode": {
+        **{"cache": cache(), "queries": half(2, 6, 64), "starts": ints(3), "lengths": ints(2)},
+        **{"tables": ints(2, 3), "max_queries": 1, "scale": 1.0, "out": half(2, 6, 64)},
+        "scratch": torch.zeros(8),
+    },
+    "gdn_prefill": {
+        **{"queries": half(5, 1, 128), "keys": half(5, 1, 128), "values": half(5, 2, 16)},
+        **{"log_decays": torch.zeros(5, 2), "rates": half(5, 2), "starts": ints(2)},
+        **{"states": torch.zeros(1, 2, 16, 128), "out": half(5, 2, 16)},
     },
     "sum2": {"a": half(3, 8), "b": half(3, 8), "out": half(3, 8), "peers": None},
 }
@@ -118,6 +143,17 @@ VALID = {
         ("dsv4_rms.rope", {"out": half(1, 2, 512).expand(2, 2, 512)}, "not overlap itself"),
         ("dsv4_rms.rope", {"positions": torch.zeros(2)}, "int32 or int64"),
         ("dsv4_rms.rope", {"rotations": torch.zeros(5, 32)}, "rotations must have shape"),
+        ("attention.write", {"cache": cache(3, 2, 16, 2, 96)}, "heads of 64, 128 or 256"),
+        ("attention.write", {"cache": cache(3, 2, 8, 2, 64)}, "multiple of 16 tokens"),
+        ("attention.write", {"cache": cache(scales=3)}, "one for each KV head"),
+        ("attention.write", {"values": half(4, 2, 64)}, "values must have shape"),
+        ("attention.gather", {"first": 10}, "cover the tokens"),
+        ("attention.decode", {"queries": half(2, 5, 64)}, "whole number of heads"),
+        ("attention.decode", {"starts": ints(2)}, "starts must have shape"),
+        ("attention.decode", {"tables": ints(2, 3).long()}, "tables must have dtype int32"),
+        ("attention.decode", {"max_queries": 0}, "must be positive"),
+        ("gdn_prefill", {"values": half(5, 2, 24)}, "multiple of 16 wide"),
+        ("gdn_prefill", {"states": half(1, 2, 16, 128)}, "states must have dtype float32"),
         ("sum2", {"a": half(4097, 8)}, "at most 4096 units"),
         ("sum2", {"out": half(2, 8)}, "out must have shape"),
     ],

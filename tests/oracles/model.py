@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.oracles.attention import nearest_e4m3
 from tests.oracles.weights import dense
 
 
@@ -38,7 +39,17 @@ def dequantized_state(folder):
     return state
 
 
-def load(folder, swap_b_and_a=False):
+def _with_an_e4m3_cache(model, scale):
+    def attend(module, query, key, value, mask, **options):
+        key, value = (nearest_e4m3(tensor / scale).float() * scale for tensor in (key, value))
+        return transformers.AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+
+    transformers.AttentionInterface.register("e4m3", attend)
+    model.config.get_text_config()._attn_implementation = "e4m3"
+    return model
+
+
+def load(folder, swap_b_and_a=False, e4m3_cache=False):
     config = json.loads((folder / "config.json").read_text())
     config.pop("quantization_config", None)
     state = dequantized_state(folder)
@@ -51,7 +62,14 @@ def load(folder, swap_b_and_a=False):
     if config["tie_word_embeddings"]:
         state["lm_head.weight"] = state["model.embed_tokens.weight"]
     model.load_state_dict(state)
-    return model
+    if not e4m3_cache:
+        return model
+    (scale,) = {
+        t.item()
+        for name, t in stored_tensors(folder).items()
+        if name.endswith(("k_scale", "v_scale"))
+    }
+    return _with_an_e4m3_cache(model, scale)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import torch
 
 
-def _small_float(codes, exponent_bits, fraction_bits):
+def small_float(codes, exponent_bits, fraction_bits):
     codes = codes.view(torch.uint8).long()
     fraction = (codes % 2**fraction_bits).double() / 2**fraction_bits
     exponent = (codes // 2**fraction_bits % 2**exponent_bits).double()
@@ -18,16 +18,16 @@ def dense(stored):
     if "weight_packed" in stored:
         nibbles = stored["weight_packed"]
         values = torch.empty(len(nibbles), 2 * nibbles.shape[1], dtype=torch.float64)
-        values[:, 0::2] = _small_float(nibbles % 16, 2, 1)
-        values[:, 1::2] = _small_float(nibbles // 16, 2, 1)
-        scales = _small_float(stored["weight_scale"], 4, 3).repeat_interleave(16, dim=1)
+        values[:, 0::2] = small_float(nibbles % 16, 2, 1)
+        values[:, 1::2] = small_float(nibbles // 16, 2, 1)
+        scales = small_float(stored["weight_scale"], 4, 3).repeat_interleave(16, dim=1)
         return values * scales / stored["weight_global_scale"].double().reshape(-1, 1)
     if "weight_scale_inv" in stored:
         rows, columns = (torch.arange(size) // 128 for size in stored["weight"].shape)
         scales = stored["weight_scale_inv"].double()[rows[:, None], columns]
-        return _small_float(stored["weight"], 4, 3) * scales
+        return small_float(stored["weight"], 4, 3) * scales
     if "weight_scale" in stored:
-        return _small_float(stored["weight"], 4, 3) * stored["weight_scale"].double().reshape(-1, 1)
+        return small_float(stored["weight"], 4, 3) * stored["weight_scale"].double().reshape(-1, 1)
     return stored["weight"].double()
 
 

@@ -6,11 +6,11 @@ With STANDIN_AMPERE=1, for a vLLM that has no Volta code, vLLM alone sees capabi
 
 import functools
 import os
-from pathlib import Path
 
 import torch
 
-SHARED_MEMORY = 96 * 1024
+from inference_patches.hosts.vllm.volta_triton import generate_for_volta
+
 SMS = 80
 
 
@@ -30,29 +30,6 @@ def _disguise_for_vllm_and_torch(platform):
     properties = torch._C._CudaDeviceProperties
     properties.name = f"{torch.cuda.get_device_name()} as V100".replace("NVIDIA ", "")
     properties.major, properties.minor, properties.multi_processor_count = 7, 0, SMS
-
-
-def _generate_volta_triton(real_architecture):
-    """Every Triton kernel must assemble for sm_70 too, and fit its shared memory."""
-    from triton.backends import nvidia
-    from triton.backends.compiler import GPUTarget
-    from triton.backends.nvidia.compiler import CUDABackend
-    from triton.backends.nvidia.driver import CudaDriver
-    from triton.runtime import driver
-
-    os.environ["TRITON_PTXAS_PATH"] = str(Path(nvidia.__path__[0], "bin", "ptxas"))
-    CudaDriver.get_current_target = _constant(GPUTarget("cuda", 70, 32))
-    utilities = driver.active.utils
-    limits = utilities.get_device_properties(0) | {"max_shared_mem": SHARED_MEMORY}
-    utilities.get_device_properties = lambda index: limits
-    make_cubin = CUDABackend.make_cubin
-
-    def make_both(backend, ptx, metadata, options, architecture):
-        assert architecture == 70 and metadata["shared"] <= SHARED_MEMORY
-        cubins = [make_cubin(backend, ptx, metadata, options, a) for a in (70, real_architecture)]
-        return cubins[-1]
-
-    CUDABackend.make_cubin = make_both
 
 
 def _share_the_first_gpu(platform):
@@ -112,8 +89,8 @@ def register():
     if os.environ.get("STANDIN_AMPERE"):
         _report_capability(platform, 8)
     elif (major, minor) != (7, 0):
+        generate_for_volta()
         _disguise_for_vllm_and_torch(platform)
-        _generate_volta_triton(10 * major + minor)
     if "STANDIN_MEMORY" in os.environ:
         report_a_small_card()
         _log_peak_memory()

@@ -91,8 +91,8 @@ def assert_serves_an_agent(server):
     assert json.loads(message.content) in ({"city": "Paris"}, {"city": "Oslo"})
 
 
-def assert_reuses_the_prefix(server, model, length=1500):
-    """The second turn, once on the first's cache and once on none."""
+def assert_reuses_the_prefix(server, model, length=2600):
+    """The second turn, once on the first's cache and once on none. It takes several chunks."""
 
     def turn(prompt, salt):
         reply = server.post(

@@ -5,7 +5,10 @@ import shutil
 
 import torch
 from safetensors.torch import save_file
+from transformers import MistralConfig, MistralForCausalLM
 
+from inference_patches.checkpoints.tokenizer import write_tokenizer
+from inference_patches.checkpoints.writer import random_tensor
 from tests.oracles import model as oracle
 
 LAYERS = "model.language_model.layers"
@@ -45,3 +48,21 @@ def unquantized(source, folder):
         tensors |= {name: t.half() for name, t in oracle.dequantized_state(source).items()}
 
     return altered(source, folder, dequantize)
+
+
+def small_mistral(folder, **settings):
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "vocab_size": 1000,
+    }
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    model = MistralForCausalLM(MistralConfig(**sizes | heads | {"sliding_window": None} | settings))
+    generator = torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            parameter.data = random_tensor(name, parameter.shape, generator)
+    model.half().save_pretrained(folder)
+    write_tokenizer(folder, 1000)
+    return folder

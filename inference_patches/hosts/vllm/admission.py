@@ -12,9 +12,12 @@ from inference_patches.hosts.vllm.toolchain import require_volta_assembler
 from inference_patches.runtime.devices import VOLTA
 
 
+def has_gpu() -> bool:
+    return bool(current_platform.is_cuda() and torch.cuda.device_count())
+
+
 def admit_platform(routes: envs.Routes) -> None:
-    has_gpu = current_platform.is_cuda() and torch.cuda.device_count()
-    if not (has_gpu or (current_platform.is_cpu() and envs.ANY_DEVICE.is_on())):
+    if not (has_gpu() or (current_platform.is_cpu() and envs.ANY_DEVICE.is_on())):
         references = f", or set {envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU"
         raise SetupError(
             f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{references * routes.in_fp16}."
@@ -37,6 +40,13 @@ def lacks_newer_kernels() -> bool:
     return capability is None or capability <= VOLTA
 
 
+def fp8_cache_refusal(reason: str) -> SetupError:
+    return SetupError(
+        f"On a V100 only our attention reads an FP8 KV cache, an E4M3 one, and here {reason}. Use "
+        "--kv-cache-dtype auto."
+    )
+
+
 def admit_worker(vllm_config: Any) -> torch.device:
     """Return this worker's device."""
     if (
@@ -54,10 +64,8 @@ def admit_worker(vllm_config: Any) -> torch.device:
     device = torch.device("cuda", torch.cuda.current_device())
     if is_volta():
         require_volta_assembler()
-        if vllm_config.cache_config.cache_dtype.startswith("fp8"):
-            raise SetupError(
-                "vLLM's attention cannot read an FP8 KV cache on a V100: use --kv-cache-dtype auto."
-            )
+        if vllm_config.cache_config.cache_dtype.startswith("fp8") and not envs.ATTENTION.is_on():
+            raise fp8_cache_refusal(f"{envs.ATTENTION.name} is off")
     elif not envs.ANY_DEVICE.is_on():
         raise SetupError(
             f"{device} is a {torch.cuda.get_device_name(device)}, and the {envs.PREFIX}* routes "

@@ -1,4 +1,4 @@
-"""vLLM's GDN layer with our projections and norm around its own recurrence."""
+"""vLLM's GDN layer with our projections, prefill and norm around its own decode step."""
 
 import functools
 from typing import Any
@@ -10,8 +10,9 @@ from vllm.model_executor.layers.mamba.gdn_linear_attn import GatedDeltaNetAttent
 
 from inference_patches.envs import Routes
 from inference_patches.hosts.vllm.gated_norm import RoutedNorm, replacement_refusal
+from inference_patches.hosts.vllm.gdn_prefill import RecurrentPrefill
 from inference_patches.hosts.vllm.linear import Fp16Method, PackedMethod, packed_weight
-from inference_patches.ops import gated_norm, gdn_projection
+from inference_patches.ops import gated_norm, gdn_prefill, gdn_projection
 
 _FLAG_OFF = "its flag is off"
 _SPECULATION = "speculation keeps several states per request"
@@ -39,7 +40,16 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
         self.routes_taken = {
             "GDN projection": self._choose_projection(routes),
             "gated norm": self._choose_norm(routes),
+            "GDN prefill": self._choose_prefill(routes),
         }
+
+    def _choose_prefill(self, routes: Routes) -> str:
+        reason = gdn_prefill.refusal(self.model_config.dtype, self.head_k_dim, self.head_v_dim)
+        if reason := reason if routes.attention else _FLAG_OFF:
+            return f"host ({reason})"
+        gdn_prefill.prepare(self.A_log.device)
+        self.chunk_gated_delta_rule = RecurrentPrefill()
+        return "Volta"
 
     def _projection_refusal(self) -> str | None:
         if self.num_spec:

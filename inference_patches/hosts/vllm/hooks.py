@@ -25,6 +25,8 @@ def install(routes: Routes) -> None:
         "linear": routes.linear,
         "gated_norm": routes.one_pass_norm,
         "gdn_projection": routes.fused_projection,
+        "attention": routes.attention,
+        "gdn_prefill": routes.attention,
         "hc": routes.hyper_connection,
         "sum2": routes.hyper_connection,
     }

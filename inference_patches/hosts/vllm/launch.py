@@ -71,6 +71,7 @@ def _route_flags() -> dict[envs.Flag, bool]:
         envs.QUANT_LINEAR: linear,
         envs.GDN_RMSNORM_ONEPASS: norm,
         envs.GDN_QPN8_BA_SPLIT: _chosen(envs.GDN_QPN8_BA_SPLIT, linear and norm),
+        envs.ATTENTION: _chosen(envs.ATTENTION, True),
     }
 
 
@@ -100,6 +101,8 @@ def plan(
     defaults = {"--host": "127.0.0.1", "--dtype": "float16", "--max-model-len": "auto", **chosen}
     if gpus and VOLTA not in gpus:
         defaults["--gdn-prefill-backend"] = "triton"  # Hopper's default needs nvcc
+        if routes().attention:
+            defaults["--attention-backend"] = "TRITON_ATTN"  # the one that ours replaces
     settings = SILENT | ({} if spans_machines(options) else LOOPBACK) | dict(settings)
     environment = _flags(gpus) | {name: os.environ.get(name, v) for name, v in settings.items()}
     added = [word for pair in defaults.items() if pair[0] not in options for word in pair if word]

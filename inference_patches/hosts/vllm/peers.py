@@ -8,6 +8,8 @@ import torch
 
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.hosts.vllm import HC_VERSION, installed_version
+from inference_patches.ops.attention import Batch, PagedCache
+from inference_patches.ops.gdn_prefill import Tokens
 from inference_patches.ops.hc import Inputs, Mix
 
 # Makes stock vLLM run FP8 and NVFP4 weight-only on Marlin, even where the card has better.
@@ -68,3 +70,58 @@ def routed_norm() -> Callable[..., torch.Tensor]:
     from inference_patches.hosts.vllm.gated_norm import routed_norm
 
     return routed_norm
+
+
+def volta_triton_attention(
+    queries: torch.Tensor, cache: PagedCache, batch: Batch, scale: float
+) -> Callable[[], object]:
+    """A call of vLLM's Triton attention on an FP16 cache, set up as its backend does it."""
+    from vllm.v1.attention.backends import triton_attn
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+    (tokens, heads, size), kv_heads = queries.shape, cache.values.shape[3]
+    threshold = triton_attn.MIN_LAUNCH_GRID_SIZE_2D // kv_heads
+    segments = (threshold, heads, triton_attn.NUM_PAR_SOFTMAX_SEGMENTS)
+    ones = cache.k_scales.new_ones(len(batch.lengths), kv_heads)
+    return functools.partial(
+        unified_attention,
+        queries,
+        *cache.values.unbind(1),
+        out=torch.empty_like(queries),
+        cu_seqlens_q=batch.starts,
+        max_seqlen_q=tokens // len(batch.lengths),
+        seqused_k=batch.lengths,
+        max_seqlen_k=int(batch.lengths.max()),
+        softmax_scale=scale,
+        causal=True,
+        window_size=(-1, -1),
+        block_table=batch.tables,
+        softcap=0,
+        q_descale=None,
+        k_descale=ones,
+        v_descale=ones,
+        seq_threshold_3D=threshold,
+        num_par_softmax_segments=segments[-1],
+        softmax_segm_output=ones.new_empty(*segments, size),
+        softmax_segm_max=ones.new_empty(segments),
+        softmax_segm_expsum=ones.new_empty(segments),
+    )
+
+
+def volta_triton_gdn_prefill(
+    tokens: Tokens, starts: torch.Tensor, states: torch.Tensor
+) -> Callable[[], object]:
+    """A call of vLLM's chunked Triton kernels, in the variants that a V100 gets."""
+    from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
+
+    from inference_patches.hosts.vllm import tuning
+
+    tuning.pin_gdn_prefill()
+    return functools.partial(
+        chunk_gated_delta_rule,
+        *(tensor[None] for tensor in tokens),
+        initial_state=states,
+        output_final_state=True,
+        cu_seqlens=starts,
+        use_qk_l2norm_in_kernel=True,
+    )

@@ -8,6 +8,8 @@ import torch
 from inference_patches.envs import Routes
 from inference_patches.hosts.vllm import tuning
 
+ATTENTION_BACKEND = "inference_patches.hosts.vllm.attention.VoltaBackend"
+
 
 def register(routes: Routes) -> None:
     if routes.linear:
@@ -16,6 +18,11 @@ def register(routes: Routes) -> None:
         quantization.register()
         detection.install()
         completeness.install()
+    if routes.attention:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        # vLLM never picks a CUSTOM backend by itself, and on a V100 always picks this one.
+        register_backend(AttentionBackendEnum.TRITON_ATTN, ATTENTION_BACKEND)
 
 
 def before_load(vllm_config: Any) -> None:
@@ -28,11 +35,13 @@ def before_load(vllm_config: Any) -> None:
 
 
 def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
-    from inference_patches.hosts.vllm import gdn
+    from inference_patches.hosts.vllm import attention, gdn
 
     for module in list(model.modules()):
         if isinstance(module, gdn.RoutedGatedDeltaNet):
             module.choose_routes(routes)
+        elif isinstance(module, attention.Attention):
+            attention.choose_route(module, routes)
 
 
 @functools.cache

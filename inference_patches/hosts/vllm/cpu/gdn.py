@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 from vllm.forward_context import get_forward_context
 
+from inference_patches.ops import gdn_prefill
+
 
 def _convolve(layer: Any, qkv: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
     """`history` holds the sequence's last inputs as [time, channel], and is advanced."""
@@ -20,28 +22,15 @@ def _recur(
     layer: Any, qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, stored: torch.Tensor
 ) -> torch.Tensor:
     """`stored` holds the sequence's state as [head, value, key], and is advanced."""
-    heads, key_width = len(stored), layer.key_dim // layer.tp_size
-
-    def unit_heads(flat: torch.Tensor) -> torch.Tensor:
-        split = flat.unflatten(1, (-1, layer.head_k_dim))
-        unit = split * (split.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
-        return unit.repeat_interleave(heads // split.shape[1], dim=1)
-
-    queries = unit_heads(qkv[:, :key_width]) / layer.head_k_dim**0.5
-    keys = unit_heads(qkv[:, key_width : 2 * key_width])
-    values = qkv[:, 2 * key_width :].unflatten(1, (heads, -1))
-    decays = (-layer.A_log.exp() * functional.softplus(a.float() + layer.dt_bias.float())).exp()
-
-    state, outputs = stored.float(), []
-    for query, key, value, decay, rate in zip(
-        queries, keys, values, decays, b.float().sigmoid(), strict=True
-    ):
-        state = state * decay[:, None, None]
-        surprise = (value[..., None] - state @ key[..., None]) * rate[:, None, None]
-        state = state + surprise * key[:, None, :]
-        outputs.append((state @ query[..., None])[..., 0])
+    key_width = layer.key_dim // layer.tp_size
+    queries, keys = qkv[:, : 2 * key_width].unflatten(1, (2, -1, layer.head_k_dim)).unbind(1)
+    values = qkv[:, 2 * key_width :].unflatten(1, (len(stored), -1))
+    log_decays = -layer.A_log.exp() * functional.softplus(a.float() + layer.dt_bias.float())
+    tokens = gdn_prefill.Tokens(queries, keys, values, log_decays, b.float().sigmoid())
+    state = stored.to(torch.float32, copy=True)
+    out = gdn_prefill.reference(tokens, state)
     stored.copy_(state)
-    return torch.stack(outputs)
+    return out
 
 
 def forward_core(

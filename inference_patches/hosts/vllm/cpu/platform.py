@@ -19,7 +19,8 @@ class ReferencePlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "inference_patches.hosts.vllm.cpu.attention.ReferenceBackend"
+        """Whatever its flag says, since vLLM's own needs a compiled kernel."""
+        return "inference_patches.hosts.vllm.attention.VoltaBackend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -30,7 +31,9 @@ class ReferencePlatform(CpuPlatform):
         if vllm_config.parallel_config.worker_cls == "auto":
             worker = "inference_patches.hosts.vllm.cpu.worker.ReferenceWorker"
             vllm_config.parallel_config.worker_cls = worker
-        # The base class would reset the size at which attention and GDN pages are equal.
-        block_size = vllm_config.cache_config.block_size
+        # The base class would reset the size at which attention and GDN pages are equal, and
+        # refuse an FP8 cache.
+        cache = vllm_config.cache_config
+        chosen, cache.cache_dtype = (cache.block_size, cache.cache_dtype), "auto"
         super().check_and_update_config(vllm_config)
-        vllm_config.cache_config.block_size = block_size
+        cache.block_size, cache.cache_dtype = chosen

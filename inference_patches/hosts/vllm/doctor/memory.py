@@ -8,7 +8,7 @@ from inference_patches.checkpoints import footprint
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.formats.schemes import Scheme
-from inference_patches.hosts.vllm import arguments
+from inference_patches.hosts.vllm import arguments, launch
 from inference_patches.hosts.vllm.doctor import sizing
 from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
 from inference_patches.runtime.inventory import Gpu
@@ -139,7 +139,7 @@ def check(
         held,
         ranks,
         granted_bytes=int(utilization * min(gpu.total_bytes for gpu in gpus)),
-        workspace_bytes=WORKSPACE_BYTES * is_packed,
+        workspace_bytes=WORKSPACE_BYTES * (is_packed or launch.routes().attention),
         kv_itemsize=1 if given.get("--kv-cache-dtype", "").startswith("fp8") else 2,
         prefix_caching=arguments.is_on(diagnosis.options | given, "--enable-prefix-caching"),
         vision=bool(held.vision_bytes)

@@ -1,0 +1,116 @@
+// The two types of KV cache, a unit of eight values at a time, and the copies into and out of it.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "common/units.cuh"
+#include "sm70/attention.h"
+
+struct Fp16Cache {
+  using Value = Bits16;
+  using Unit = uint4;
+
+  __device__ __forceinline__ static float value(const Unit& unit, int i) {
+    return value_of<Fp16>(unit, i);
+  }
+  // What turns value() into the number that was stored.
+  __device__ __forceinline__ static float factor(const PagedCache&, int, int) { return 1.0f; }
+  __device__ __forceinline__ static Unit encode(const uint4& halves, const PagedCache&, int, int) {
+    return halves;
+  }
+};
+
+// To nearest even, and at most 448.
+__device__ __forceinline__ unsigned to_e4m3(float value) {
+  constexpr unsigned kDroppedBits = 20, kRebias = (127 - 7) << 3;
+  const float magnitude = fminf(fabsf(value), 448.0f);
+  const unsigned bits = __float_as_uint(magnitude);
+  const unsigned under_half = (1 << (kDroppedBits - 1)) - 1;
+  const unsigned normal =
+      ((bits + under_half + (bits >> kDroppedBits & 1)) >> kDroppedBits) - kRebias;
+  const unsigned code = magnitude < 0x1p-6f ? __float2uint_rn(magnitude * 0x1p9f) : normal;
+  return (isnan(value) ? 0x7f : code) | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+struct E4m3Cache {
+  using Value = unsigned char;
+  using Unit = uint2;
+
+  // Times 2^-8. Bytes 1 and 3 of a word become one FP16 pair, and bytes 0 and 2 another.
+  __device__ __forceinline__ static float value(const Unit& unit, int i) {
+    const unsigned word = i < 4 ? unit.x : unit.y, high = i % 2 ? word : word << 8;
+    const float2 pair = to_floats((high & 0x80008000u) | (high >> 1 & 0x3f803f80u));
+    return i & 2 ? pair.y : pair.x;
+  }
+  __device__ __forceinline__ static float scale(const PagedCache& cache, int k_or_v, int head) {
+    return __ldg((k_or_v ? cache.scales[1] : cache.scales[0]) + head * cache.scale_stride);
+  }
+  __device__ __forceinline__ static float factor(const PagedCache& cache, int k_or_v, int head) {
+    return 0x1p8f * scale(cache, k_or_v, head);
+  }
+  __device__ __forceinline__ static Unit encode(const uint4& halves, const PagedCache& cache,
+                                                int k_or_v, int head) {
+    const float divisor = scale(cache, k_or_v, head);
+    Unit unit = {0, 0};
+#pragma unroll
+    for (int i = 0; i < kUnitValues; ++i) {
+      (i < 4 ? unit.x : unit.y) |= to_e4m3(value_of<Fp16>(halves, i) / divisor) << i % 4 * 8;
+    }
+    return unit;
+  }
+};
+
+// A wrong block number must not reach memory outside the cache.
+__device__ __forceinline__ unsigned valid_block(const PagedCache& cache, int block) {
+  return min(unsigned(block), unsigned(cache.blocks - 1));
+}
+
+// One thread's unit in a copy of [token][KV head][head_size]. blockIdx.y chooses K or V.
+struct CopiedUnit {
+  int k_or_v, token, column, head;
+
+  __device__ __forceinline__ explicit CopiedUnit(const PagedCache& cache) : k_or_v(blockIdx.y) {
+    const unsigned unit = blockIdx.x * kCopyThreads + threadIdx.x;
+    const unsigned units = cache.kv_heads * cache.head_size / kUnitValues;
+    token = unit / units;
+    column = unit % units * kUnitValues;
+    head = column / cache.head_size;
+  }
+
+  template <class Cache>
+  __device__ __forceinline__ auto* in(const PagedCache& cache, unsigned block, int offset) const {
+    const int row = k_or_v * cache.block_size + offset;
+    return reinterpret_cast<typename Cache::Unit*>(
+        static_cast<typename Cache::Value*>(cache.values) + block * cache.block_stride +
+        (row * cache.kv_heads * cache.head_size + column));
+  }
+};
+
+template <class Cache>
+__device__ __forceinline__ void write_cache(const CacheWriteArgs& args) {
+  const PagedCache& cache = args.cache;
+  const CopiedUnit unit(cache);
+  if (unit.token >= args.tokens) return;
+  const Bits16* source =
+      static_cast<const Bits16*>(unit.k_or_v ? args.sources[1] : args.sources[0]);
+  const long long stride = unit.k_or_v ? args.source_strides[1] : args.source_strides[0];
+  const uint4 halves = load_unit(source + unit.token * stride + unit.column, 0);
+  const long long slot = __ldg(args.slots + unit.token);
+  if (slot < 0 || slot >= 1ll * cache.blocks * cache.block_size) return;  // pads a graph's batch
+  *unit.in<Cache>(cache, unsigned(slot) / cache.block_size, unsigned(slot) % cache.block_size) =
+      Cache::encode(halves, cache, unit.k_or_v, unit.head);
+}
+
+template <class Cache>
+__device__ __forceinline__ void gather_cache(const CacheGatherArgs& args) {
+  const PagedCache& cache = args.cache;
+  const CopiedUnit unit(cache);
+  if (unit.token >= args.tokens) return;
+  const unsigned position = args.first + unit.token;
+  const unsigned block = valid_block(cache, __ldg(args.table + position / cache.block_size));
+  const auto stored = load_streaming(unit.in<Cache>(cache, block, position % cache.block_size));
+  const float factor = Cache::factor(cache, unit.k_or_v, unit.head);
+  const size_t row = size_t(unit.k_or_v) * args.tokens + unit.token;
+  static_cast<uint4*>(
+      args.out)[(row * cache.kv_heads * cache.head_size + unit.column) / kUnitValues] =
+      make_unit<Fp16>([&](int i) { return Cache::value(stored, i) * factor; });
+}

@@ -1,0 +1,92 @@
+// Adds a row's splits in a fixed order, and divides by the sum of their weights.
+#pragma once
+
+#include "sm70/attention/cache.cuh"
+#include "sm70/attention/work.cuh"
+
+constexpr float kLowestBase = -1e30f;
+
+// Four values of a softmax-weighted sum whose weights are 2^(score - base).
+struct WeightedSum {
+  float base = kLowestBase, total = 0.0f;
+  float4 sum = {};
+
+  // For every part's base, before the first add().
+  __device__ __forceinline__ void reach(float other_base) { base = fmaxf(base, other_base); }
+
+  __device__ __forceinline__ void add(const float2& stats, const float4& part) {
+    const float weight = exp2_flushing(stats.x - base);
+    total = fmaf(weight, stats.y, total);
+    sum = {fmaf(weight, part.x, sum.x), fmaf(weight, part.y, sum.y), fmaf(weight, part.z, sum.z),
+           fmaf(weight, part.w, sum.w)};
+  }
+
+  __device__ __forceinline__ float2 stats() const { return {base, total}; }
+};
+
+template <class Cache>
+__device__ __forceinline__ void merge(const DecodeArgs& args) {
+  constexpr int kQuads = kMergeColumns / 4, kTeams = kMergeThreads / kQuads;
+  constexpr int kWarps = kMergeThreads / kWarpSize, kLoadsInFlight = 5;
+  __shared__ float4 sums[kWarps][kQuads];
+  __shared__ float2 stats[kWarps];
+  const int head_size = args.cache.head_size;
+  const int head = blockIdx.x * kMergeColumns / head_size,
+            column = blockIdx.x * kMergeColumns % head_size;
+  const int sequence_index = blockIdx.y / args.max_queries, query = blockIdx.y % args.max_queries;
+  const Sequence sequence(args, sequence_index);
+  const float factor = Cache::factor(args.cache, 1, head / args.group);
+  if (query >= sequence.queries) return;
+  const int splits = split_count(args, sequence.seen_by(query), args.step_tokens);
+  const int first = first_partial(args, sequence_index, query, head), quad = threadIdx.x % kQuads;
+
+  WeightedSum own;
+#pragma unroll 1
+  for (int start = threadIdx.x / kQuads; start < splits; start += kLoadsInFlight * kTeams) {
+    float2 part_stats[kLoadsInFlight];
+    float4 parts[kLoadsInFlight];
+    WeightedSum next;
+    next.reach(own.base);
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int split = start + i * kTeams, partial = first + min(split, splits - 1);
+      part_stats[i] = __ldg(reinterpret_cast<const float2*>(args.partial_stats) + partial);
+      parts[i] = __ldg(
+          reinterpret_cast<const float4*>(args.partial_values + partial * head_size + column) +
+          quad);
+      if (split >= splits) part_stats[i].x = 2 * kLowestBase;
+      next.reach(part_stats[i].x);
+    }
+    next.add(own.stats(), own.sum);
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) next.add(part_stats[i], parts[i]);
+    own = next;
+  }
+
+  WeightedSum warp;
+  warp.reach(fmaxf(own.base, __shfl_xor_sync(kAllLanes, own.base, kQuads)));
+  warp.reach(__shfl_xor_sync(kAllLanes, warp.base, 2 * kQuads));
+  warp.add(own.stats(), own.sum);
+  const auto over_teams = [](float value) {
+    value += __shfl_xor_sync(kAllLanes, value, kQuads);
+    return value + __shfl_xor_sync(kAllLanes, value, 2 * kQuads);
+  };
+  const float4 sum = {over_teams(warp.sum.x), over_teams(warp.sum.y), over_teams(warp.sum.z),
+                      over_teams(warp.sum.w)};
+  const float total = over_teams(warp.total);
+  if (threadIdx.x % kWarpSize < kQuads) sums[threadIdx.x / kWarpSize][quad] = sum;
+  if (threadIdx.x % kWarpSize == 0) stats[threadIdx.x / kWarpSize] = {warp.base, total};
+  __syncthreads();
+  if (threadIdx.x >= kQuads) return;
+
+  WeightedSum all;
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) all.reach(stats[other].x);
+#pragma unroll
+  for (int other = 0; other < kWarps; ++other) all.add(stats[other], sums[other][quad]);
+  const float scale = splits ? divide_full(factor, all.total) : 0.0f;
+  const size_t row = size_t(sequence.first_query + query) * gridDim.x + blockIdx.x;
+  static_cast<uint2*>(args.out)[row * kQuads + quad] = {
+      Fp16::narrow(all.sum.x * scale, all.sum.y * scale),
+      Fp16::narrow(all.sum.z * scale, all.sum.w * scale)};
+}

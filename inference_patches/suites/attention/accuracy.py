@@ -1,0 +1,112 @@
+"""Against FP64, from the values as they were before the cache took them."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from inference_patches.ops import attention, gdn_prefill
+from inference_patches.suites.attention.samples import (
+    RANK_OF_27B,
+    Heads,
+    Sample,
+    gdn_sample,
+    sample,
+)
+from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
+
+_HEADS = (RANK_OF_27B, Heads(24, 4, 256, 784), Heads(16, 2, 128, 16), Heads(9, 3, 64, 16))
+_DECODE_LIMIT = 1.5
+_PREFILL_LIMIT = 6.0  # its weights and its windows' results are FP16, and so are scaled E4M3 keys
+_LONGEST = {"cuda": 40_000, "cpu": 1300}
+
+
+def _exact(drawn: Sample) -> torch.Tensor:
+    rows = []
+    bounds = itertools.pairwise(drawn.batch.starts.tolist())
+    for (start, stop), context in zip(bounds, drawn.contexts, strict=True):
+        if drawn.cache.is_e4m3:
+            scales = torch.stack(drawn.cache[1:])[:, None, :, None]
+            context = (context / scales).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scales
+        keys, values = context.double()
+        queries = drawn.queries[start:stop].double().unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * drawn.scale
+        scores += torch.full_like(scores[0, 0], -torch.inf).triu(1 + len(keys) - len(queries))
+        rows.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=-1), values).flatten(1))
+    return torch.cat(rows)
+
+
+def _guarded_like(heads: torch.Tensor) -> GuardedOutput:
+    return GuardedOutput(len(heads), heads[0].numel(), heads.device)
+
+
+def _decoded(drawn: Sample, batch: attention.Batch) -> torch.Tensor:
+    out = _guarded_like(drawn.queries)
+    target = out.target().view_as(drawn.queries)
+    attention.decode_into(target, drawn.queries, drawn.cache, batch, drawn.scale, max_queries=4)
+    return out.result()
+
+
+def _check_decode(case: str, heads: Heads, e4m3: bool, device: torch.device) -> Iterator[Check]:
+    lengths = [_LONGEST[device.type], 1, 3, 15, 16, 17, 783, 784, 785]
+    drawn = sample(heads, [(min(n, 1 + n % 4), n) for n in lengths], e4m3, device)
+    together, exact = _decoded(drawn, drawn.batch), _exact(drawn)
+    yield close_to_fp64(f"decode {case}", together, exact, _DECODE_LIMIT)
+    # The short contexts' results are larger, and would hide the long one's error.
+    yield close_to_fp64(f"decode {case}, longest", together[:1], exact[:1], _DECODE_LIMIT)
+    starts, context_lengths, tables = drawn.batch
+    alone = _decoded(drawn, attention.Batch(starts[:2], context_lengths[:1], tables[:1]))
+    yield same_bits(f"decode {case} = alone", [together[:1]], [alone[:1]])
+
+
+def _check_prefill(case: str, heads: Heads, e4m3: bool, device: torch.device) -> Iterator[Check]:
+    for tokens, length in ((100, 100), (33, _LONGEST[device.type])):
+        drawn = sample(heads, [(tokens, length)], e4m3, device)
+        out = _guarded_like(drawn.queries)
+        target, table = out.target().view_as(drawn.queries), drawn.batch.tables[0]
+        attention.prefill_into(target, drawn.queries, drawn.cache, table, length, drawn.scale)
+        name = f"prefill {case}, {tokens} of {length}"
+        yield close_to_fp64(name, out.result(), _exact(drawn), _PREFILL_LIMIT)
+
+
+def _check_conversion(device: torch.device) -> Check:
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.float16)
+    values = every.nan_to_num().view(-1, 1, 256)
+    blocks = torch.zeros(1, 2, len(values), 1, 256, dtype=torch.uint8, device=device)
+    one = torch.ones(1, device=device)
+    cache = attention.PagedCache(blocks, one, one)
+    attention.write(cache, values, values, torch.arange(len(values), device=device))
+    read = values.new_zeros(2, *values.shape)
+    attention.gather_into(read, cache, one.int() - 1, 0)
+    expected = values.float().clamp(-448, 448).to(torch.float8_e4m3fn).half()
+    return same_bits("every FP16 value to E4M3 and back", list(read), [expected] * 2)
+
+
+def _check_gdn_prefill(device: torch.device) -> Check:
+    tokens, starts, states = gdn_sample([1, 15, 16, 17, 70], device)
+    queries, keys, values, log_decays, rates = (tensor.double() for tensor in tokens)
+    queries, keys = (
+        (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(3, dim=1)
+        for t in (queries, keys)
+    )
+    exact = torch.empty_like(values)
+    for state, bounds in zip(states.double(), itertools.pairwise(starts.tolist()), strict=True):
+        for t in range(*bounds):
+            state = state * log_decays[t, :, None, None].exp()
+            surprise = values[t] - torch.einsum("hvk,hk->hv", state, keys[t])
+            state = state + torch.einsum("h,hv,hk->hvk", rates[t], surprise, keys[t])
+            exact[t] = torch.einsum("hvk,hk->hv", state, queries[t]) / gdn_prefill.KEY_SIZE**0.5
+    out = _guarded_like(exact)
+    gdn_prefill.advance_into(out.target().view_as(exact), tokens, starts, states)
+    return close_to_fp64("GDN prefill", out.result(), exact.flatten(1), _DECODE_LIMIT)
+
+
+def verify(device: torch.device) -> Iterator[Check]:
+    attention.prepare(device)
+    gdn_prefill.prepare(device)
+    yield _check_conversion(device)
+    for heads, e4m3 in itertools.product(_HEADS, (False, True)):
+        case = f"{heads.queries}/{heads.kv} x {heads.size} {'E4M3' if e4m3 else 'FP16'}"
+        yield from _check_decode(case, heads, e4m3, device)
+        yield from _check_prefill(case, heads, e4m3, device)
+    yield _check_gdn_prefill(device)

@@ -1,0 +1,116 @@
+"""Servers of the rank twin: one TP4 rank's work of Qwen3.8-27B, with no all-reduce."""
+
+import contextlib
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from inference_patches import envs
+from inference_patches.checkpoints.shapes import RANK_TWIN
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm import launch
+
+if TYPE_CHECKING:
+    from inference_patches.hosts.vllm.server import Server
+
+OUTPUT_TOKENS = 256
+FUSED = (
+    envs.QUANT_LINEAR,
+    envs.GDN_RMSNORM_ONEPASS,
+    envs.GDN_QPN8_BA_SPLIT,
+    envs.ANY_DEVICE,
+)
+# The backends are those that a V100 gets, on every card and for every contender.
+_ARGUMENTS = (
+    "--dtype=float16",
+    "--language-model-only",
+    "--attention-backend=TRITON_ATTN",
+    "--gdn-prefill-backend=triton",
+    "--max-num-batched-tokens=2048",
+    "--max-num-seqs=1",
+    "--gpu-memory-utilization=0.05",  # only a check of free memory, since the cache size is given
+)
+_BYTES_BESIDE_THE_CACHE = 9 << 30
+
+
+class Contender(NamedTuple):
+    environment: Mapping[str, str]
+    arguments: Sequence[str] = ()
+
+
+class Timing(NamedTuple):
+    first_token_us: float
+    per_token_us: float  # from the first token's arrival to the last's
+
+
+def with_only(*on: envs.Flag) -> dict[str, str]:
+    return {flag.name: str(int(flag in on)) for flag in envs.VLLM_FLAGS}
+
+
+@contextlib.contextmanager
+def checkpoint(device: torch.device) -> Iterator[Path]:
+    launch.require_plugin()
+    # Needs vLLM's dependencies, which the other suites can do without.
+    from inference_patches.checkpoints.writer import write_checkpoint
+
+    with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
+        print(f"Writing 6 GB of random weights to {scratch}.", file=sys.stderr)
+        write_checkpoint(Path(scratch, "twin"), RANK_TWIN, device=device)
+        torch.cuda.empty_cache()
+        yield Path(scratch, "twin")
+
+
+def rounds(
+    folder: Path, contenders: Mapping[str, Contender], cache_bytes: int, device: torch.device
+) -> Iterator[dict[str, "Server"]]:
+    """The contenders' servers, warmed up, as many side by side as the card holds."""
+    from inference_patches.hosts.vllm.server import Server
+
+    command = [
+        *launch.vllm_serve(),
+        str(folder),
+        *_ARGUMENTS,
+        f"--kv-cache-memory-bytes={cache_bytes}",
+    ]
+    free, _ = torch.cuda.mem_get_info(device)
+    waiting, side_by_side = (
+        dict(contenders),
+        max(1, free // (_BYTES_BESIDE_THE_CACHE + cache_bytes)),
+    )
+    while names := list(waiting)[:side_by_side]:
+        print(f"Starting {', '.join(names)}, which takes minutes.", file=sys.stderr)
+        with contextlib.ExitStack() as running:
+            servers = {}
+            for name in names:
+                environment, arguments = waiting.pop(name)
+                server = Server(
+                    [*command, *arguments], environment, folder.with_name(f"{name}.log")
+                )
+                servers[name] = running.enter_context(server)
+            for server in servers.values():
+                time_request(server.wait_until_ready(), 1024)
+            yield servers
+
+
+def time_request(server: "Server", prompt_tokens: int, new_tokens: int = OUTPUT_TOKENS) -> Timing:
+    prompt = random.Random(0).choices(range(RANK_TWIN.vocabulary // 2), k=prompt_tokens)
+    sent = time.perf_counter()
+    events = server.stream(
+        "/v1/completions",
+        prompt=prompt,
+        max_tokens=new_tokens,
+        temperature=0,
+        ignore_eos=True,
+        return_token_ids=True,
+    )
+    arrivals = [(time.perf_counter(), len(event["choices"][0]["token_ids"])) for event in events]
+    times, counts = zip(*arrivals, strict=True)
+    if sum(counts) != new_tokens:
+        raise SetupError(f"The server sent {sum(counts)} of {new_tokens} tokens.")
+    return Timing(1e6 * (times[0] - sent), 1e6 * (times[-1] - times[0]) / max(1, sum(counts[1:])))
