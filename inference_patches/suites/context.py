@@ -13,6 +13,8 @@ from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
 
 _K = 1024
+# After a long prompt the API server is busy for a second, and then sends many tokens at once.
+_OUTPUT_TOKENS = 1000
 _CACHE_BYTES = 2400 << 20
 _LONGEST_FOR_TRITON = 32 * _K  # 128K would take it minutes
 # The prompt's length, and how often it is timed.
@@ -20,17 +22,20 @@ _PROMPTS = {_K: 3, 32 * _K: 1, 128 * _K: 1, RANK_TWIN.context: 1}
 
 
 def _contenders(scratch: Path) -> dict[str, twin.Contender]:
-    worker = "--worker-cls=inference_patches.hosts.vllm.volta_worker.VoltaTritonWorker"
+    shared = [
+        "--worker-cls=inference_patches.hosts.vllm.volta_worker.VoltaTritonWorker",
+        "--max-num-batched-tokens=4096",  # as `serve` chooses for four 32 GB cards
+    ]
     # A V100 must never load these kernels, which bear its name and hold another card's code.
     caches = {"TRITON_CACHE_DIR": str(scratch / "triton"), "VLLM_CACHE_ROOT": str(scratch / "vllm")}
     return {
         "ours": twin.Contender(
             twin.with_only(*twin.FUSED, envs.ATTENTION) | caches,
-            [worker, "--kv-cache-dtype=fp8_e4m3"],
+            [*shared, "--kv-cache-dtype=fp8_e4m3"],
         ),
         "triton": twin.Contender(
             twin.with_only(*twin.FUSED) | caches,
-            [worker, f"--max-model-len={_LONGEST_FOR_TRITON + _K}"],
+            [*shared, f"--max-model-len={_LONGEST_FOR_TRITON + _K}"],
         ),
     }
 
@@ -45,8 +50,10 @@ def bench(device: torch.device) -> Report:
                 for length, runs in _PROMPTS.items():
                     if name == "triton" and length > _LONGEST_FOR_TRITON:
                         continue
-                    prompt = min(length, RANK_TWIN.context - twin.OUTPUT_TOKENS)
-                    timings = [twin.time_request(server, prompt) for _ in range(runs)]
+                    prompt = min(length, RANK_TWIN.context - _OUTPUT_TOKENS)
+                    timings = [
+                        twin.time_request(server, prompt, _OUTPUT_TOKENS) for _ in range(runs)
+                    ]
                     for stage, times in zip(
                         ("prefill", "decode"), zip(*timings, strict=True), strict=True
                     ):

@@ -14,6 +14,7 @@ from inference_patches.suites.support.timing import Report
 _PROMPT_TOKENS, _RUNS = 1024, 3
 _CACHE_BYTES = 500_000_000
 _STEADY_SPREAD = 0.01
+_ARGUMENTS = ("--max-model-len=2048", "--max-num-batched-tokens=2048")
 
 
 def _contenders(device: torch.device) -> dict[str, twin.Contender]:
@@ -23,9 +24,7 @@ def _contenders(device: torch.device) -> dict[str, twin.Contender]:
     }
     if peers.has_marlin(device):
         environments["marlin"] = twin.with_only() | peers.MARLIN_ENVIRONMENT
-    return {
-        name: twin.Contender(env, ["--max-model-len=2048"]) for name, env in environments.items()
-    }
+    return {name: twin.Contender(env, _ARGUMENTS) for name, env in environments.items()}
 
 
 def _memory_note(report: str, checkpoint: Path) -> str:

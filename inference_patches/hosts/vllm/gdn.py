@@ -38,8 +38,8 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
     def choose_routes(self, routes: Routes) -> None:
         """Once the weights are loaded. `routes_taken` is what the route report prints."""
         self.routes_taken = {
-            "GDN projection": self._choose_projection(routes),
             "gated norm": self._choose_norm(routes),
+            "GDN projection": self._choose_projection(routes),
             "GDN prefill": self._choose_prefill(routes),
         }
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from typing import Any
 
 import torch
@@ -119,6 +120,10 @@ def register() -> None:
         "modelopt_fp4": PackedModelOptNvfp4Config,
         "modelopt_mixed": PackedModelOptMixedConfig,
     }
+    # vLLM would warn of each replacement, in every process.
+    registry_logger = logging.getLogger(register_quantization_config.__module__)
+    was_disabled, registry_logger.disabled = registry_logger.disabled, True
     for name, config in configs.items():
         register_quantization_config(name)(config)
+    registry_logger.disabled = was_disabled
     ParallelLMHead.register_oot(QuantizableLMHead)

@@ -27,7 +27,7 @@ def _linear_route(layer: Any, routes: Routes) -> str:
 
 
 def count_routes(model: torch.nn.Module, routes: Routes) -> dict[str, Counter[str]]:
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    counts: dict[str, Counter[str]] = defaultdict(Counter, linear=Counter())
     for module in model.modules():
         # vLLM builds a GDN layer's convolution as a linear, but never runs it as one.
         is_convolution = getattr(module, "prefix", "").endswith(".conv1d")
@@ -43,7 +43,7 @@ def count_routes(model: torch.nn.Module, routes: Routes) -> dict[str, Counter[st
 def log(model: torch.nn.Module, routes: Routes, device: torch.device) -> None:
     parts = [
         f"{kind}: " + ", ".join(f"{count} {route}" for route, count in sorted(taken.items()))
-        for kind, taken in sorted(count_routes(model, routes).items(), reverse=True)
+        for kind, taken in count_routes(model, routes).items()
     ]
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage() for p in model.parameters()}
     weights = sum(storage.nbytes() for storage in storages.values())

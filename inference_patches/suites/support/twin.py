@@ -19,7 +19,7 @@ from inference_patches.hosts.vllm import launch
 if TYPE_CHECKING:
     from inference_patches.hosts.vllm.server import Server
 
-OUTPUT_TOKENS = 256
+_TIMED_TOKENS = 256
 FUSED = (
     envs.QUANT_LINEAR,
     envs.GDN_RMSNORM_ONEPASS,
@@ -32,7 +32,6 @@ _ARGUMENTS = (
     "--language-model-only",
     "--attention-backend=TRITON_ATTN",
     "--gdn-prefill-backend=triton",
-    "--max-num-batched-tokens=2048",
     "--max-num-seqs=1",
     "--gpu-memory-utilization=0.05",  # only a check of free memory, since the cache size is given
 )
@@ -46,7 +45,7 @@ class Contender(NamedTuple):
 
 class Timing(NamedTuple):
     first_token_us: float
-    per_token_us: float  # from the first token's arrival to the last's
+    per_token_us: float  # over the last 256 tokens
 
 
 def with_only(*on: envs.Flag) -> dict[str, str]:
@@ -98,7 +97,7 @@ def rounds(
             yield servers
 
 
-def time_request(server: "Server", prompt_tokens: int, new_tokens: int = OUTPUT_TOKENS) -> Timing:
+def time_request(server: "Server", prompt_tokens: int, new_tokens: int = _TIMED_TOKENS) -> Timing:
     prompt = random.Random(0).choices(range(RANK_TWIN.vocabulary // 2), k=prompt_tokens)
     sent = time.perf_counter()
     events = server.stream(
@@ -113,4 +112,6 @@ def time_request(server: "Server", prompt_tokens: int, new_tokens: int = OUTPUT_
     times, counts = zip(*arrivals, strict=True)
     if sum(counts) != new_tokens:
         raise SetupError(f"The server sent {sum(counts)} of {new_tokens} tokens.")
-    return Timing(1e6 * (times[0] - sent), 1e6 * (times[-1] - times[0]) / max(1, sum(counts[1:])))
+    timed = slice(-_TIMED_TOKENS, None)
+    per_token = (times[-1] - times[timed][0]) / max(1, sum(counts[timed][1:]))
+    return Timing(1e6 * (times[0] - sent), 1e6 * per_token)
