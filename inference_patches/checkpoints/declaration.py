@@ -24,13 +24,6 @@ WHAT_WORKS = (
 _EVERYTHING = Patterns(["*"])
 
 
-def experts_refusal() -> CheckpointError:
-    return CheckpointError(
-        "The checkpoint is a quantised mixture of experts, which has no kernel for a V100. "
-        + WHAT_WORKS
-    )
-
-
 @dataclass
 class Declaration:
     method: str

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from inference_patches.checkpoints import names
-from inference_patches.checkpoints.declaration import Declaration, Declared
+from inference_patches.checkpoints.declaration import WHAT_WORKS, Declaration, Declared
 from inference_patches.checkpoints.files import Header
 from inference_patches.errors import CheckpointError
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
@@ -55,6 +55,13 @@ class Layout:
                 f"vLLM runs these as one layer, so they need one format: {listed}."
             )
         return first
+
+    def refuse_quantized_experts(self) -> None:
+        if any(self.scheme(module) for module in self.modules if ".experts" in module):
+            raise CheckpointError(
+                "The checkpoint is a quantised mixture of experts, which has no kernel for a "
+                f"V100. {WHAT_WORKS}"
+            )
 
     def linears(self) -> dict[str, list[str]]:
         """The stored modules of each linear layer, by its fused name."""

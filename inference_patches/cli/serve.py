@@ -20,6 +20,8 @@ _DEMO_NOTICES = {
 
 
 def _model_and_arguments(words: list[str]) -> tuple[str, list[str]]:
+    if (token := given_options(words).get("--hf-token", "")).startswith("hf_"):
+        os.environ["HF_TOKEN"] = token  # the checks read a gated model too
     kind = given_options(words).get("--demo")
     model, arguments = split_model(without_option(words, "--demo"))
     if model is not None and kind is None:

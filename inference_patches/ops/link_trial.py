@@ -18,7 +18,7 @@ import torch.distributed as dist
 from inference_patches.ops import peer_agreement
 from inference_patches.runtime.peer_channel import MAX_RANKS
 
-LIMIT_SECONDS = 40
+LIMIT_SECONDS = 60
 _VALUES = 1 << 20
 
 

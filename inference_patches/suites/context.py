@@ -2,7 +2,7 @@
 
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,7 +12,11 @@ from inference_patches.runtime import devices
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
 
+if TYPE_CHECKING:
+    from inference_patches.hosts.vllm.server import Server
+
 _K = 1024
+_STAGES = ("prefill", "decode")  # in the order of a Timing
 # After a long prompt the API server is busy for a second, and then sends many tokens at once.
 _OUTPUT_TOKENS = 1000
 _CACHE_BYTES = 2400 << 20
@@ -40,26 +44,27 @@ def _contenders(scratch: Path) -> dict[str, twin.Contender]:
     }
 
 
+def _times(server: "Server", longest: int) -> dict[str, int]:
+    """By case."""
+    twin.time_request(server, 5 * _K, 2)  # the first chunk after another loads kernels
+    times = {}
+    for length in (length for length in _PROMPTS if length <= longest):
+        prompt = min(length, RANK_TWIN.context - _OUTPUT_TOKENS)
+        runs = [twin.time_request(server, prompt, _OUTPUT_TOKENS) for _ in range(_PROMPTS[length])]
+        for stage, values in zip(_STAGES, zip(*runs, strict=True), strict=True):
+            times[f"{stage} {length // _K}K"] = round(statistics.median(values))
+    return times
+
+
 def bench(device: torch.device) -> Report:
-    cases = [f"{stage} {length // _K}K" for stage in ("prefill", "decode") for length in _PROMPTS]
+    cases = [f"{stage} {length // _K}K" for stage in _STAGES for length in _PROMPTS]
     rows: dict[str, dict[str, Any]] = {case: {"case": case} for case in cases}
     with twin.checkpoint(device) as folder:
         for servers in twin.rounds(folder, _contenders(folder.parent), _CACHE_BYTES, device):
             for name, server in servers.items():
-                twin.time_request(server, 5 * _K, 2)  # the first chunk after another loads kernels
-                for length, runs in _PROMPTS.items():
-                    if name == "triton" and length > _LONGEST_FOR_TRITON:
-                        continue
-                    prompt = min(length, RANK_TWIN.context - _OUTPUT_TOKENS)
-                    timings = [
-                        twin.time_request(server, prompt, _OUTPUT_TOKENS) for _ in range(runs)
-                    ]
-                    for stage, times in zip(
-                        ("prefill", "decode"), zip(*timings, strict=True), strict=True
-                    ):
-                        rows[f"{stage} {length // _K}K"][f"{name}_us"] = round(
-                            statistics.median(times)
-                        )
+                longest = _LONGEST_FOR_TRITON if name == "triton" else RANK_TWIN.context
+                for case, time in _times(server, longest).items():
+                    rows[case][f"{name}_us"] = time
     kept = rows["decode 1K"]["ours_us"] / rows["decode 128K"]["ours_us"]
     notes = [
         "Prefill is the time to a cold prompt's first token, and decode that of a later token.",

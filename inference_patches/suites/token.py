@@ -19,8 +19,8 @@ _ARGUMENTS = ("--max-model-len=2048", "--max-num-batched-tokens=2048")
 
 def _contenders(device: torch.device) -> dict[str, twin.Contender]:
     environments = {
-        "ours": twin.with_only(*twin.FUSED, envs.ATTENTION),
-        "unfused": twin.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR, envs.ATTENTION),
+        "ours": twin.with_only(*twin.FUSED),
+        "unfused": twin.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR),
     }
     if peers.has_marlin(device):
         environments["marlin"] = twin.with_only() | peers.MARLIN_ENVIRONMENT

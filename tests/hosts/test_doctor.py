@@ -145,7 +145,7 @@ def test_the_counted_weights_and_routes_are_the_loaded_ones(
         (lambda t, c: c.update(quantization_config=[1]), "is malformed"),
         (lambda t, c: c.pop("quantization_config"), "not declare quantised"),
         (
-            lambda t, c: t.update({"mlp.experts.0.up.weight": torch.ones(2, 2)}),
+            lambda t, c: t.update({"mlp.experts.0.mlp.up_proj.weight_scale": torch.ones(2, 2)}),
             "mixture of experts",
         ),
     ],
@@ -222,7 +222,7 @@ NO_P2P, NO_SHM = "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"
 )
 def test_the_links_decide(monkeypatch, checkpoint, linked, hangs_without, uses_peer_memory):
     def trial(exchange, cards, environment):
-        return None if set(hangs_without) <= environment.keys() else "did not finish in 40 s"
+        return None if set(hangs_without) <= environment.keys() else "did not finish in 60 s"
 
     monkeypatch.setattr(devices, "gpus", lambda: [torch.device("cuda", i) for i in range(4)])
     monkeypatch.setattr(inventory, "visible", lambda: imagined("4x16"))

@@ -136,7 +136,6 @@ def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
     folder = unquantized(checkpoint, tmp_path / "model")
     with start([*vllm_serve(), folder], tmp_path, flags) as server:
         assert "3 one-pass | GDN projection: 3 unfused (its flag is off)" in server.log()
-        assert "workspace 0.0 MiB" in server.log()
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
 
 

@@ -57,6 +57,8 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
         self.refusal = self._refusal(get_current_vllm_config())
         if self.refusal is None:
             self.supports_quant_query_input = False  # Inductor's E4M3 cast needs a newer card
+            if not admission.has_gpu():  # the reference platform has no other, flag or not
+                attention.prepare(torch.device("cpu"))
         elif not admission.has_gpu():
             raise SetupError(
                 f"The CPU reference has no such attention ({self.refusal}): use a GPU."

@@ -52,9 +52,10 @@ def _check_before_loading() -> None:
             declaration.read(declared).require_volta_kernels()
         config = get_config(model_config, load_config)
         if layout := getattr(config, "layout", None):
+            config.layout = Layout(layout.declaration, _headers(model_config, load_config))
             if admission.lacks_newer_kernels():
                 layout.declaration.require_volta_kernels()
-            config.layout = Layout(layout.declaration, _headers(model_config, load_config))
+                config.layout.refuse_quantized_experts()
             config.layout.check()
         return config
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import FusedMoE
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import fp8, modelopt, register_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
@@ -17,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from inference_patches.checkpoints import declaration, names
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.formats.schemes import Scheme
-from inference_patches.hosts.vllm import admission, logger
+from inference_patches.hosts.vllm import logger
 from inference_patches.hosts.vllm.linear import QuantizedMethod, refuse_codes
 
 
@@ -50,8 +49,6 @@ class PackedConfig:
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         host: Any = super()
-        if isinstance(layer, FusedMoE) and admission.lacks_newer_kernels():
-            raise declaration.experts_refusal()
         if not self.layout or not isinstance(layer, LinearBase | ParallelLMHead):
             return host.get_quant_method(layer, prefix)
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from inference_patches.checkpoints import declaration, names
+from inference_patches.checkpoints import names
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout, scheme_name
 from inference_patches.checkpoints.tensor_parallel import working_sizes
@@ -53,8 +53,8 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     is_packed = any(isinstance(scheme, Scheme) for _, scheme in declared.targets)
     if all(gpu.capability <= VOLTA for gpu in gpus):
         declared.require_volta_kernels()
-        if is_packed and any(".experts." in name for name in checkpoint.headers):
-            raise declaration.experts_refusal()
+        if is_packed:
+            layout.refuse_quantized_experts()
         if is_packed and not launch.routes().linear:
             raise SetupError("This checkpoint needs VLLM_SM70_QUANT_LINEAR, which is set to 0.")
     if not declared.foreign_schemes():

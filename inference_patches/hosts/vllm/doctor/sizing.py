@@ -9,8 +9,8 @@ from inference_patches.checkpoints.footprint import Footprint
 CHUNKS = (4096, 2048)
 SEQUENCES = (64, 32, 16, 8)  # up to 64, a step reads each weight once
 FEWEST_SEQUENCES = 4
-_TOKENS_PER_SEQUENCE = 4096  # that the cache should have room for
-_FIXED_BYTES = 512 << 20
+_TOKENS_PER_SEQUENCE = 2048  # that the cache should have room for
+_FIXED_BYTES = 768 << 20
 _VISION_BYTES = 2560 << 20
 _SAMPLER_BYTES_PER_LOGIT = 40
 _ACTIVATION_BYTES_PER_WIDTH = 24
@@ -39,12 +39,14 @@ class Budget:
     @property
     def working_bytes(self) -> int:
         width = self.text["hidden_size"] + (self.text.get("intermediate_size") or 0) // self.ranks
-        return int(
-            _FIXED_BYTES
-            + _VISION_BYTES * self.vision
+        step = (
+            _VISION_BYTES * self.vision
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
             + _SAMPLER_BYTES_PER_LOGIT * self.text["vocab_size"] * self.sequences
         )
+        # A start that compiles peaks this much higher: Inductor tunes on a copy of the embeddings.
+        embeddings = 2 * self.text["vocab_size"] * self.text["hidden_size"] // self.ranks
+        return int(_FIXED_BYTES + max(step, embeddings))
 
     @property
     def cache_bytes(self) -> int:
