@@ -32,7 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--gpus", metavar="NxGB", help="plan for V100s such as 4x16 instead")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     command("kernels", "List the installed sm_70 kernels. Needs no GPU.")
-    verify = command("verify", "Check the operators on every visible card, with no model.")
+    verify = command(
+        "verify",
+        "Check the operators on every visible card, with no model. `verify stream` compares a "
+        "MODEL's sampled output with the fusions on and off.",
+        usage="inference-patches verify [SUITE | stream MODEL [vLLM arguments]]",
+    )
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
     bench = command("bench", "Time a suite on the first visible card, beside its peers.")
     bench.add_argument(
@@ -44,9 +49,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["serve"] and not {"-h", "--help"} & set(words):
-        # The rest is vLLM's to parse.
+    asks_for_help = {"-h", "--help"} & set(words)
+    # After these commands, the rest is vLLM's to parse.
+    if words[:1] == ["serve"] and not asks_for_help:
         options = argparse.Namespace(command="serve", arguments=words[1:])
+    elif words[:2] == ["verify", "stream"] and not asks_for_help:
+        options = argparse.Namespace(command="verify", suite="stream", arguments=words[2:])
     else:
         options = _parser().parse_args(words)
     try:

@@ -12,6 +12,7 @@ from inference_patches.cli import main
 from inference_patches.ops import linear
 from inference_patches.runtime import devices
 from inference_patches.suites import linear as linear_suite
+from inference_patches.suites import stream
 from inference_patches.suites.support import checks
 
 
@@ -66,6 +67,7 @@ def test_a_written_guard_spoils_the_result():
     ("words", "environment", "message"),
     [
         (["verify", "nope"], {}, "Choose from: attention, dsv4, gdn, hc, linear."),
+        (["verify", "stream"], {}, "Name the checkpoint"),
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
         (["serve", "./no-such-model"], {}, "it has no config.json"),
@@ -83,6 +85,30 @@ def test_a_mistake_gets_one_line(words, environment, message):
     )
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert message in result.stderr.splitlines()[-1]
+
+
+def test_verify_stream_fails_if_one_stream_differs(monkeypatch, capsys):
+    made = [stream.Request("on", "a", 1.0)] * 5 + [stream.Request("off", "b", 1.0)]
+    monkeypatch.setattr(stream, "requests", lambda arguments: made)
+    assert main(["verify", "stream", "model"]) == 1
+    assert "FAULT" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_verify_stream_on_a_relative_path(checkpoint, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.chdir(checkpoint.parent)
+    assert main(["verify", "stream", checkpoint.name, "--language-model-only"]) == 0
+    out, err = capsys.readouterr()
+    requests = re.findall(r"fusions (on|off) +([0-9a-f]{64}) +[\d.]+ tokens/s", out)
+    assert requests == [(fusions, requests[0][1]) for fusions in ["on"] * 3 + ["off"] * 3]
+    assert "3 fused" in err and "3 unfused (its flag is off)" in err
+
+
+@pytest.mark.full
+def test_verify_stream_passes_on_why_a_server_did_not_start(capsys):
+    assert main(["verify", "stream", "./no-such-model"]) == 2
+    assert "it has no config.json" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

@@ -30,7 +30,13 @@ def _free_port() -> int:
 class Server:
     """Starts at once, so that several can load side by side. Leaving its `with` block ends it."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        folder: Path | None = None,
+    ) -> None:
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._log = log
@@ -43,7 +49,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                cwd=log.parent,
+                cwd=folder or log.parent,
                 start_new_session=True,
             )
 
