@@ -14,12 +14,9 @@ import torch
 from inference_patches.checkpoints import declaration
 from inference_patches.errors import CheckpointError
 
-SAFETENSORS_LOADERS = (
-    "auto",
-    "hf",
-    "safetensors",
-    "fastsafetensors",
-)  # as --load-format names them
+# As --load-format names them.
+SAFETENSORS_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors")
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     _INDEX,
@@ -74,6 +71,11 @@ class Checkpoint:
     @property
     def text_config(self) -> dict[str, Any]:
         return dict(self.config.get("text_config") or self.config)
+
+    @property
+    def head_size(self) -> int:
+        text = self.text_config
+        return int(text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"])
 
 
 def _read_text(file: Path) -> str:
@@ -185,18 +187,23 @@ def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
     return declared
 
 
+def _chat_template(folder: Path) -> str:
+    if (file := folder / "chat_template.jinja").exists():
+        return _read_text(file)
+    return str(_read_object(folder / "tokenizer_config.json").get("chat_template", ""))
+
+
 def read(model: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
     """A folder, or a hub name, of which only the small files and the headers are fetched."""
     folder = _folder(model, revision)
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{model} is not a checkpoint folder: it has no config.json.")
     config = _read_object(folder / "config.json")
-    template = folder / "chat_template.jinja"
-    return Checkpoint(
-        config,
-        declaration.read(_quantization_config(folder, config)),
-        read_headers(model, revision) if weights else {},
-        _read_text(template)
-        if template.exists()
-        else str(_read_object(folder / "tokenizer_config.json").get("chat_template", "")),
-    )
+    if not config.keys() & {"architectures", "model_type"}:
+        raise CheckpointError(f"{folder / 'config.json'} names no model. Download it again.")
+    headers = read_headers(model, revision) if weights else {}
+    has_weight_files = any(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
+    if weights and is_local(model) and not has_weight_files:
+        raise CheckpointError(f"{folder / 'model.safetensors'} is missing. Download it again.")
+    declared = declaration.read(_quantization_config(folder, config))
+    return Checkpoint(config, declared, headers, _chat_template(folder))

@@ -63,7 +63,7 @@ def _state_bytes(text: Mapping[str, Any], ranks: int) -> int:
 def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
     text = checkpoint.text_config
     kv_heads = text.get("num_key_value_heads") or text["num_attention_heads"]
-    head = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    head = checkpoint.head_size
     is_tied = checkpoint.config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
 
     text_bytes, vision_bytes = _rope_table_bytes(text, head), 0

@@ -39,6 +39,7 @@ def folder(checkpoint, tmp_path):
             "cannot be read: Unexpected UTF-8 BOM",
         ),
         ("config.json", lambda data: b"[]", "holds no JSON object"),
+        ("config.json", lambda data: b"{}", "names no model"),
     ],
 )
 def test_serve_and_doctor_name_a_broken_file_in_one_line(
@@ -53,6 +54,13 @@ def test_serve_and_doctor_name_a_broken_file_in_one_line(
     assert f"{folder / name} {message}" in capsys.readouterr().err.splitlines()[-1]
     assert main(["doctor", str(folder)]) == 1
     assert f"FAULT   checkpoint   {folder / name} {message}" in capsys.readouterr().out
+
+
+def test_a_folder_with_no_weights_is_named(folder):
+    for file in folder.glob("model*"):
+        file.unlink()
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is missing"):
+        files.read(str(folder))
 
 
 def test_a_file_that_the_index_leaves_out_counts_only_without_the_index(folder):

@@ -14,7 +14,7 @@ from inference_patches.ops import link_trial
 from inference_patches.runtime import devices, inventory, topology
 from inference_patches.runtime.inventory import Gpu, imagined
 from tests.support import layouts
-from tests.support.checkpoints import altered
+from tests.support.checkpoints import altered, small_mistral
 from tests.support.published import write_hollow_27b
 
 GIB = 2**30
@@ -153,6 +153,15 @@ def test_the_counted_weights_and_routes_are_the_loaded_ones(
 def test_a_checkpoint_that_cannot_run_is_one_fault(checkpoint, tmp_path, change, message):
     diagnosis, command = examine(altered(checkpoint, tmp_path / "model", change), imagined("1x16"))
     assert command is None and [message in fault.message for fault in diagnosis.faults()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"sliding_window": 32}, "a sliding window"), ({"head_dim": 96}, "96 wide")],
+)
+def test_attention_that_stays_slow_gets_a_warning(tmp_path, settings, reason):
+    diagnosis, options = examine(small_mistral(tmp_path, **settings), imagined("1x16"))
+    assert options and reason in messages(diagnosis, "warning")
 
 
 def test_gptq_passes_through(checkpoint, tmp_path):

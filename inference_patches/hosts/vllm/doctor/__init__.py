@@ -20,6 +20,7 @@ def _examine_model(diagnosis: Diagnosis, name: str, gpus: Sequence[Gpu]) -> None
     checkpoint = files.read(name, given.get("--revision"), weights=has_tensors)
     try:
         layout = model.check_layout(diagnosis, checkpoint, gpus)
+        model.check_attention(diagnosis, checkpoint)
         ranks = model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))
         model.choose_qwen_settings(diagnosis, checkpoint)
         if gpus:

@@ -66,14 +66,15 @@ def _best(roomiest: sizing.Budget, diagnosis: Diagnosis) -> sizing.Budget:
         seeing = dataclasses.replace(budget, vision=True)
         budget = seeing if seeing.tokens_each(1) >= wanted else budget
     if "--max-num-seqs" not in given:
-        choices = (dataclasses.replace(budget, sequences=count) for count in sizing.SEQUENCES)
-        fitting = (c for c in choices if c.has_room_for_its_sequences and c.sequences <= c.chunk)
-        budget = next(
-            (c for c in fitting if c.tokens_each(1) >= wanted), None
-        ) or dataclasses.replace(budget, sequences=sizing.FEWEST_SEQUENCES)
+        for count in (count for count in sizing.SEQUENCES if count <= budget.chunk):
+            busier = dataclasses.replace(budget, sequences=count)
+            if busier.has_room_for_its_sequences and busier.tokens_each(1) >= wanted:
+                budget = busier
+                break
     if "--max-num-batched-tokens" not in given:
         larger = dataclasses.replace(budget, chunk=sizing.CHUNKS[0])
-        budget = larger if larger.holds_whole_context else budget
+        is_too_small = budget.prefix_caching and budget.block_tokens > budget.chunk
+        budget = larger if larger.holds_whole_context or is_too_small else budget
     return budget
 
 
@@ -134,6 +135,7 @@ def check(
         return
     held = footprint.of_rank(checkpoint, layout, ranks)
     is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
+    insists_on_images = not arguments.is_on(given, "--language-model-only", default=True)
     roomiest = sizing.Budget(
         checkpoint.text_config,
         held,
@@ -142,8 +144,7 @@ def check(
         workspace_bytes=WORKSPACE_BYTES * (is_packed or launch.routes().attention),
         kv_itemsize=1 if given.get("--kv-cache-dtype", "").startswith("fp8") else 2,
         prefix_caching=arguments.is_on(diagnosis.options | given, "--enable-prefix-caching"),
-        vision=bool(held.vision_bytes)
-        and not arguments.is_on(given, "--language-model-only", True),
+        vision=bool(held.vision_bytes) and insists_on_images,
         chunk=arguments.count(given, "--max-num-batched-tokens") or sizing.CHUNKS[-1],
         sequences=arguments.count(given, "--max-num-seqs") or sizing.FEWEST_SEQUENCES,
     )

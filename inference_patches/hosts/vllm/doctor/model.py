@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+import torch
+
 from inference_patches.checkpoints import names
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout, scheme_name
@@ -13,7 +15,7 @@ from inference_patches.formats.schemes import Scheme
 from inference_patches.hosts.vllm import arguments, launch
 from inference_patches.hosts.vllm.doctor import sizing
 from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
-from inference_patches.ops import gdn_projection
+from inference_patches.ops import attention, gdn_projection
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.runtime.inventory import Gpu
 
@@ -75,6 +77,20 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     architecture = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
     diagnosis.note("checkpoint", "ok", f"{architecture}, {declared.method}")
     return layout
+
+
+def check_attention(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
+    text = checkpoint.text_config
+    if not launch.routes().attention or "num_attention_heads" not in text:
+        return
+    reason = attention.refusal(torch.float16, checkpoint.head_size, kv_heads=1)
+    if text.get("sliding_window") and text.get("use_sliding_window", True):
+        reason = reason or "layers have a sliding window"
+    if reason:
+        message = f"vLLM's own, as {reason}. It is slow on a V100, so keep the context short."
+        diagnosis.note("attention", "warning", message)
+    else:
+        diagnosis.note("attention", "ok", "Volta; --kv-cache-dtype fp8_e4m3 halves its cache")
 
 
 def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, cards: int) -> int:
