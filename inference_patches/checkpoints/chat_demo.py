@@ -12,7 +12,7 @@ from inference_patches.checkpoints.writer import stored_tensors
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COPIED = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-# So small a model loses much to 4 bits, and most in its down projections.
+# Only gate and up go to 4 bits, since so small a model has little accuracy to spare.
 _PATTERNS = {"fp8": [r".*\.(q|k|v|o|down)_proj$"], "nvfp4": [r".*\.(gate|up)_proj$"]}
 
 

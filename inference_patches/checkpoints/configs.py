@@ -31,7 +31,7 @@ def model_config(shape: ModelShape, token_ids: dict[str, int]) -> Json:
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
-        "mamba_ssm_dtype": shape.state_dtype,
+        "mamba_ssm_dtype": "float32",
         "max_position_embeddings": shape.context,
         "rope_parameters": {
             "rope_type": "default",

@@ -9,11 +9,8 @@ from platformdirs import user_cache_path
 
 
 def _write(kind: str, folder: Path) -> None:
-    from inference_patches.checkpoints import (
-        chat_demo,
-        shapes,
-        writer,
-    )  # transformers takes seconds
+    # Imported late: transformers takes seconds.
+    from inference_patches.checkpoints import chat_demo, shapes, writer
 
     if kind == "chat":
         chat_demo.write_checkpoint(folder)

@@ -165,7 +165,11 @@ def _folder(model: str, revision: str | None) -> Path:
 
 
 def read_headers(model: str, revision: str | None) -> dict[str, Header]:
-    shards = _shards(_folder(model, revision))
+    return _headers(_folder(model, revision), model, revision)
+
+
+def _headers(folder: Path, model: str, revision: str | None) -> dict[str, Header]:
+    shards = _shards(folder)
     if is_local(model) or (shards and all(shard.exists() for shard in shards)):
         return {name: header for shard in shards for name, header in _read_shard(shard).items()}
     with hub(model) as client, contextlib.suppress(client.errors.NotASafetensorsRepoError):
@@ -201,7 +205,7 @@ def read(model: str, revision: str | None = None, *, weights: bool = True) -> Ch
     config = _read_object(folder / "config.json")
     if not config.keys() & {"architectures", "model_type"}:
         raise CheckpointError(f"{folder / 'config.json'} names no model. Download it again.")
-    headers = read_headers(model, revision) if weights else {}
+    headers = _headers(folder, model, revision) if weights else {}
     has_weight_files = any(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
     if weights and is_local(model) and not has_weight_files:
         raise CheckpointError(f"{folder / 'model.safetensors'} is missing. Download it again.")

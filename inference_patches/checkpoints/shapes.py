@@ -17,7 +17,6 @@ class ModelShape:
     nvfp4_layers: int  # the MLPs of these first layers are NVFP4, and later ones FP8
     fp8_head: bool
     kv_cache_scheme: bool
-    state_dtype: str = "float32"  # of the GDN recurrence, as published
 
 
 # Everything that the published mixed checkpoint has, at a size that splits over four ranks.

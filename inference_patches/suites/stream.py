@@ -4,7 +4,6 @@ import hashlib
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,24 +27,15 @@ class Request(NamedTuple):
 
 
 def _request(server: "Server", fusions: str) -> Request:
-    events = server.stream(
-        "/v1/completions",
-        prompt=server.post("/tokenize", prompt=_PROMPT)["tokens"][:_PROMPT_TOKENS],
-        max_tokens=_OUTPUT_TOKENS,
-        temperature=1.0,
-        seed=7,
-        ignore_eos=True,
-        logprobs=0,
-        return_token_ids=True,
+    prompt = server.post("/tokenize", prompt=_PROMPT)["tokens"][:_PROMPT_TOKENS]
+    arrivals = server.timed_completion(
+        _OUTPUT_TOKENS, prompt=prompt, temperature=1.0, seed=7, logprobs=0
     )
-    arrivals = [(time.perf_counter(), event["choices"][0]) for event in events]
     sampled = [
         pair
         for _, choice in arrivals
         for pair in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
     ]
-    if len(sampled) != _OUTPUT_TOKENS:
-        raise SetupError(f"The server sent {len(sampled)} of {_OUTPUT_TOKENS} tokens.")
     (first_time, first), (last_time, _) = arrivals[0], arrivals[-1]
     speed = (len(sampled) - len(first["token_ids"])) / (last_time - first_time)
     return Request(fusions, hashlib.sha256(repr(sampled).encode()).hexdigest(), speed)

@@ -93,3 +93,13 @@ class Server:
         for line in self._send(path, body | {"stream": True}).iter_lines():
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))
+
+    def timed_completion(self, new_tokens: int, **body: Any) -> list[tuple[float, Any]]:
+        """Streams exactly `new_tokens` tokens. Returns each event's time of arrival and choice."""
+        events = self.stream(
+            "/v1/completions", max_tokens=new_tokens, ignore_eos=True, return_token_ids=True, **body
+        )
+        arrivals = [(time.perf_counter(), event["choices"][0]) for event in events]
+        if (count := sum(len(choice["token_ids"]) for _, choice in arrivals)) != new_tokens:
+            raise SetupError(f"The server sent {count} of {new_tokens} tokens.")
+        return arrivals

@@ -13,7 +13,6 @@ import torch
 
 from inference_patches import envs
 from inference_patches.checkpoints.shapes import RANK_TWIN
-from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import launch
 
 if TYPE_CHECKING:
@@ -100,18 +99,8 @@ def rounds(
 def time_request(server: "Server", prompt_tokens: int, new_tokens: int = _TIMED_TOKENS) -> Timing:
     prompt = random.Random(0).choices(range(RANK_TWIN.vocabulary // 2), k=prompt_tokens)
     sent = time.perf_counter()
-    events = server.stream(
-        "/v1/completions",
-        prompt=prompt,
-        max_tokens=new_tokens,
-        temperature=0,
-        ignore_eos=True,
-        return_token_ids=True,
-    )
-    arrivals = [(time.perf_counter(), len(event["choices"][0]["token_ids"])) for event in events]
-    times, counts = zip(*arrivals, strict=True)
-    if sum(counts) != new_tokens:
-        raise SetupError(f"The server sent {sum(counts)} of {new_tokens} tokens.")
+    arrivals = server.timed_completion(new_tokens, prompt=prompt, temperature=0)
+    times, counts = zip(*((at, len(choice["token_ids"])) for at, choice in arrivals), strict=True)
     timed = slice(-_TIMED_TOKENS, None)
     per_token = (times[-1] - times[timed][0]) / max(1, sum(counts[timed][1:]))
     return Timing(1e6 * (times[0] - sent), 1e6 * per_token)

@@ -44,7 +44,7 @@ class Budget:
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
             + _SAMPLER_BYTES_PER_LOGIT * self.text["vocab_size"] * self.sequences
         )
-        # A start that compiles peaks this much higher: Inductor tunes on a copy of the embeddings.
+        # A start that compiles peaks about this much higher, probably for Inductor's tuning.
         embeddings = 2 * self.text["vocab_size"] * self.text["hidden_size"] // self.ranks
         return int(_FIXED_BYTES + max(step, embeddings))
 
