@@ -39,11 +39,19 @@ GDN_RMSNORM_ONEPASS = Flag(
 )
 GDN_QPN8_BA_SPLIT = Flag(
     "VLLM_SM70_GDN_QPN8_BA_SPLIT",
-    "Project one token's qkv, z, b and a in one launch. Implies the linears; needs the norm.",
+    "Project a few tokens' qkv, z, b and a in one launch. Implies the linears; needs the norm.",
 )
 ATTENTION = Flag(
     "VLLM_SM70_ATTENTION",
-    "Run attention, with an FP16 or E4M3 cache, and the GDN layers' prefill on the Volta kernels.",
+    "Run attention, with an FP16 or E4M3 cache, and the GDN recurrence on the Volta kernels.",
+)
+DECODE_FUSED = Flag(
+    "VLLM_SM70_DECODE_FUSED",
+    "Fuse the rest of decode, with the all-reduce. Implies the four flags above.",
+)
+BATCH_INVARIANT = Flag(
+    "VLLM_SM70_BATCH_INVARIANT",
+    "Give a decoded token the same bits in any batch. Implies the linears and attention.",
 )
 HC_FUSED = Flag(
     "VLLM_SM70_HC_FUSED",
@@ -57,7 +65,16 @@ DSV4_QUERY_RMS_FIXED_TREE = Flag(
     "SGLANG_DSV4_QUERY_RMS_FIXED_TREE",
     "Give SGLang's DeepSeek-V4 query norm and RoPE the bits of a batch-invariant trainer.",
 )
-VLLM_FLAGS = (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, ATTENTION, HC_FUSED, ANY_DEVICE)
+VLLM_FLAGS = (
+    QUANT_LINEAR,
+    GDN_RMSNORM_ONEPASS,
+    GDN_QPN8_BA_SPLIT,
+    ATTENTION,
+    DECODE_FUSED,
+    BATCH_INVARIANT,
+    HC_FUSED,
+    ANY_DEVICE,
+)
 FLAGS = (*VLLM_FLAGS, DSV4_QUERY_RMS_FIXED_TREE)
 
 
@@ -70,6 +87,13 @@ class Routes:
     fused_projection: bool
     attention: bool = False
     hyper_connection: bool = False
+    fused_decode: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def decoder(self) -> bool:
+        """Whether whole decoder layers run on our operators, fused or not."""
+        return self.linear and self.attention
 
     @property
     def in_fp16(self) -> bool:
@@ -81,12 +105,24 @@ class Routes:
 
 
 def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
-    linear, norm, fused = map(is_on, (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT))
+    decode, invariant = is_on(DECODE_FUSED), is_on(BATCH_INVARIANT)
+    linear, norm, fused, attention = (
+        is_on(flag) or decode
+        for flag in (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, ATTENTION)
+    )
     if fused and not norm:
         raise SetupError(
             f"{GDN_QPN8_BA_SPLIT.name}=1 needs {GDN_RMSNORM_ONEPASS.name}=1: set both, or neither."
         )
-    return Routes(linear or fused, norm, fused, is_on(ATTENTION), is_on(HC_FUSED))
+    return Routes(
+        linear or fused or invariant,
+        norm,
+        fused,
+        attention or invariant,
+        is_on(HC_FUSED),
+        decode,
+        invariant,
+    )
 
 
 def stray_flag_warnings() -> list[str]:

@@ -33,14 +33,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     """The references on a CPU and the kernels on a GPU, under the same tests."""
-    from inference_patches.ops import attention, gated_norm, gdn_prefill, gdn_projection, hc
+    from inference_patches.ops import hc
+    from inference_patches.suites.decode import samples
 
     device = torch.device(request.param)
-    gdn_projection.prepare(device)
-    gated_norm.prepare(device)
+    samples.prepare(device)
     hc.prepare(device)
-    attention.prepare(device)
-    gdn_prefill.prepare(device)
     return device
 
 

@@ -1,75 +1,14 @@
 #include "sm70/attention.h"
 
 #include <algorithm>
-#include <tuple>
 
-#include "bindings/support/device.h"
-#include "bindings/support/tensor.h"
+#include "bindings/support/cache.h"
 
 namespace {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
-constexpr int kMaxLength = 1 << 22,
-              kMaxBlockSize = 1 << 14;  // within which the reciprocal is exact
 constexpr int kMaxGridRows = 65535;
-
-// The cache, and the scales of K and V.
-using CacheCapsules = std::tuple<py::capsule, py::capsule, py::capsule>;
-
-class Cache {
- public:
-  explicit Cache(const CacheCapsules& capsules)
-      : dtype_(Tensor::dtype_among(std::get<0>(capsules), "cache", {kFloat16, kUint8})),
-        values_(std::get<0>(capsules), "cache", dtype_, {kAny, 2, kAny, kAny, kAny}, 16, kStrided),
-        k_scales_(std::get<1>(capsules), "k scales", kFloat32, {kAny}, 4),
-        v_scales_(std::get<2>(capsules), "v scales", kFloat32, {k_scales_.size(0)}, 4) {
-    if (head_size() != 64 && head_size() != 128 && head_size() != 256) {
-      values_.refuse("have heads of 64, 128 or 256");
-    }
-    if (block_size() % 16 || block_size() > kMaxBlockSize) {
-      values_.refuse("have blocks of a multiple of 16 tokens, up to " +
-                     std::to_string(kMaxBlockSize));
-    }
-    if (values_.size(0) * block_size() > INT32_MAX || kv_heads() > 128) {
-      values_.refuse("have under 2^31 slots and at most 128 heads");
-    }
-    if (k_scales_.size(0) != 1 && k_scales_.size(0) != kv_heads()) {
-      k_scales_.refuse("be one, or one for each KV head");
-    }
-  }
-
-  int block_size() const { return values_.size(2); }
-  int kv_heads() const { return values_.size(3); }
-  int head_size() const { return values_.size(4); }
-  std::string type() const { return dtype_.bits == 8 ? "e4m3" : "fp16"; }
-  Grid copy_grid(int64_t tokens) const {
-    const int64_t units = tokens * kv_heads() * head_size() / kUnitValues;
-    if (units > INT32_MAX) throw py::value_error("a copy must have under 2^31 units");
-    return {ceil_div(units, kCopyThreads), 2};
-  }
-
-  PagedCache paged() const {
-    return {
-        values_.data(),
-        values_.first_stride(),
-        {static_cast<const float*>(k_scales_.data()), static_cast<const float*>(v_scales_.data())},
-        k_scales_.size(0) > 1,
-        int(values_.size(0)),
-        block_size(),
-        kv_heads(),
-        head_size()};
-  }
-
-  const Device& device_with(std::vector<const Tensor*> others) const {
-    others.insert(others.end(), {&values_, &k_scales_, &v_scales_});
-    return Device::at(Tensor::common_device(others));
-  }
-
- private:
-  DType dtype_;
-  Tensor values_, k_scales_, v_scales_;
-};
 
 void write_cache(const CacheCapsules& cache_capsules, const py::capsule& keys_capsule,
                  const py::capsule& values_capsule, const py::capsule& slots_capsule,
@@ -113,13 +52,15 @@ int tile_for(int group) {
 void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_capsule,
             const py::capsule& starts_capsule, const py::capsule& lengths_capsule,
             const py::capsule& tables_capsule, int max_queries, float scale,
-            const py::capsule& out_capsule, const py::capsule& scratch_capsule, uintptr_t stream) {
+            const std::optional<py::capsule>& gates_capsule, const py::capsule& out_capsule,
+            const py::capsule& scratch_capsule, uintptr_t stream) {
   const Cache cache(cache_capsules);
   const int head_size = cache.head_size();
   const Tensor queries(queries_capsule, "queries", kFloat16, {kAny, kAny, head_size}, 16, kStrided);
   const int64_t tokens = queries.size(0), heads = queries.size(1);
   if (heads % cache.kv_heads()) queries.refuse("have a whole number of heads for each KV head");
   const Tensor out(out_capsule, "out", kFloat16, {tokens, heads, head_size}, 8);
+  const OptionalTensor gates(gates_capsule, "gates", kFloat16, {tokens, heads, head_size}, 8);
   const Tensor lengths(lengths_capsule, "lengths", kInt32, {kAny}, 4);
   const int sequences = lengths.size(0);
   const Tensor starts(starts_capsule, "starts", kInt32, {sequences + 1}, 4);
@@ -129,7 +70,8 @@ void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_caps
     tables.refuse("cover at most " + std::to_string(kMaxLength) + " tokens");
   if (max_queries < 1) throw py::value_error("max_queries must be positive");
   const Tensor scratch(scratch_capsule, "scratch", kFloat32, {kAny});
-  const Device& device = cache.device_with({&queries, &out, &lengths, &starts, &tables, &scratch});
+  const Device& device =
+      cache.device_with({&queries, gates.get(), &out, &lengths, &starts, &tables, &scratch});
 
   const int group = heads / cache.kv_heads(), tile = tile_for(group), tiles = ceil_div(group, tile);
   // One long row fills the card. Nothing of the batch may enter here, or a row's bits would vary.
@@ -148,6 +90,7 @@ void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_caps
     const int count = std::min(per_launch, sequences - first);
     const DecodeArgs args{cache.paged(),
                           queries.data(),
+                          gates.data(),
                           out.data(),
                           static_cast<const int*>(starts.data()) + first,
                           static_cast<const int*>(lengths.data()) + first,

@@ -1,40 +1,67 @@
 #include "sm70/gdn_projection.h"
 
 #include "bindings/support/device.h"
+#include "bindings/support/norm.h"
 #include "bindings/support/weight.h"
 
 namespace {
 
-void gdn_projection(const py::capsule& x_capsule, const WeightCapsules& qkvz_capsules,
-                    const WeightCapsules& ba_capsules, const py::capsule& qkv_capsule,
+SplitProjection split(const Weight& weight, const Tensor& below, const Tensor& above) {
+  return {weight.packed(),
+          below.data(),
+          above.data(),
+          int(below.size(1)),
+          int(below.first_stride()),
+          int(above.first_stride())};
+}
+
+void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
+                    const WeightCapsules& qkvz_capsules, const WeightCapsules& ba_capsules,
+                    bool on_tensor_cores, const py::capsule& qkv_capsule,
                     const py::capsule& z_capsule, const py::capsule& b_capsule,
-                    const py::capsule& a_capsule, const py::capsule& cleared_capsule,
+                    const py::capsule& a_capsule, const std::optional<py::capsule>& cleared_capsule,
                     uintptr_t stream) {
-  const Tensor x(x_capsule, "x", kFloat16, {1, Tensor::kAnySize});
+  const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
+  const int tokens = x.size(0);
+  if (tokens > kProjectionMaxTokens) {
+    x.refuse("have at most " + std::to_string(kProjectionMaxTokens) + " rows");
+  }
   const Weight qkvz(qkvz_capsules, "qkvz", x.size(1)), ba(ba_capsules, "ba", x.size(1));
   if (qkvz.format() == "fp16" || (ba.format() != "fp16" && ba.format() != qkvz.format())) {
     throw py::value_error("qkvz must be quantised, and ba fp16 or in the same format");
   }
-  const Tensor qkv(qkv_capsule, "qkv", kFloat16, {1, Tensor::kAnySize}, 2);
-  const Tensor b(b_capsule, "b", kFloat16, {1, Tensor::kAnySize}, 2);
+  const Norm norm(norm_capsules, x);
+  norm.require_room_in_gemv(x, on_tensor_cores);
+  const auto output = [&](const py::capsule& capsule, const char* name, int64_t width) {
+    return Tensor(capsule, name, kFloat16, {tokens, width}, 2, Tensor::Layout::kAnyFirstStride);
+  };
+  const Tensor qkv = output(qkv_capsule, "qkv", Tensor::kAnySize);
+  const Tensor b = output(b_capsule, "b", Tensor::kAnySize);
   if (qkv.size(1) >= qkvz.rows()) qkv.refuse("leave rows of qkvz for z");
   if (2 * b.size(1) != ba.rows()) b.refuse("take half of the rows of ba");
-  const Tensor z(z_capsule, "z", kFloat16, {1, qkvz.rows() - qkv.size(1)}, 2);
-  const Tensor a(a_capsule, "a", kFloat16, {1, b.size(1)}, 2);
-  const Tensor cleared(cleared_capsule, "cleared", kFloat16, {1, z.size(1)}, 2);
-  const Device& device =
-      Device::at(Tensor::common_device(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, &cleared}))));
+  const Tensor z = output(z_capsule, "z", qkvz.rows() - qkv.size(1));
+  const Tensor a = output(a_capsule, "a", b.size(1));
+  const OptionalTensor cleared(cleared_capsule, "cleared", kFloat16, {tokens, z.size(1)}, 2);
+  const Device& device = Device::at(
+      Tensor::common_device(norm.with(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, cleared.get()})))));
 
-  const std::string kernel = "gdn_projection_" + qkvz.format() + "_" + ba.format();
+  std::string kernel = "gdn_projection_" + qkvz.format() + "_" + ba.format();
+  GdnProjectionArgs args{split(qkvz, qkv, z), split(ba, b, a), {}, ba.quads(), tokens, x.data(),
+                         norm.fields(),       cleared.data()};
+  if (tokens > 1 || on_tensor_cores) {
+    args.ba_blocks = ceil_div(ba.rows(), kMmaRows);
+    device.launch(kernel + (tokens <= kMmaTokens ? "_mma8" : "_mma16"),
+                  {args.ba_blocks + ceil_div(qkvz.rows(), kMmaRows)}, kMmaWarps * kWarpSize, stream,
+                  args);
+    return;
+  }
+  kernel += qkvz.gemv_variant(bool(norm));
   const int threads = qkvz.gemv_threads();
-  const int blocks = qkvz.gemv_blocks(device.resident_blocks(kernel, threads));
-  device.launch(kernel, {ba.quads() + blocks}, threads, stream,
-                GdnProjectionArgs{{qkvz.packed(), qkv.data(), z.data(), int(qkv.size(1))},
-                                  {ba.packed(), b.data(), a.data(), int(b.size(1))},
-                                  qkvz.share(blocks),
-                                  ba.quads(),
-                                  x.data(),
-                                  cleared.data()});
+  // In a single wave, a block too many would be a second one.
+  const int room = std::max(1, device.resident_blocks(kernel, threads) - args.ba_blocks);
+  const int blocks = qkvz.gemv_blocks(room, bool(norm));
+  args.qkvz_share = qkvz.share(blocks);
+  device.launch(kernel, {args.ba_blocks + blocks}, threads, stream, args);
 }
 
 const Binding binding([](py::module_& module) { module.def("gdn_projection", &gdn_projection); });

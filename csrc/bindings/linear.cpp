@@ -1,33 +1,42 @@
 #include "bindings/support/device.h"
+#include "bindings/support/norm.h"
 #include "bindings/support/weight.h"
 
 namespace {
 
-constexpr int kMaxTokens = 64;
-
-void linear(const py::capsule& x_capsule, const WeightCapsules& weight_capsules,
+void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
+            const WeightCapsules& weight_capsules, bool gated, bool on_tensor_cores,
             const py::capsule& out_capsule, uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
-  const int tokens = x.size(0);
-  if (tokens > kMaxTokens) x.refuse("have at most " + std::to_string(kMaxTokens) + " rows");
+  const int tokens = x.size(0), parts = 1 + gated;
   const Weight weight(weight_capsules, "weight", x.size(1));
-  const Tensor out(out_capsule, "out", kFloat16, {tokens, weight.rows()}, 2);
-  const Device& device = Device::at(Tensor::common_device(weight.with({&x, &out})));
+  if (tokens * x.size(1) / kGroupSize > INT32_MAX) x.refuse("hold under 2^35 values");
+  if (gated && weight.rows() % (2 * kQuadRows)) {
+    throw py::value_error("a gated weight must have a multiple of 8 rows");
+  }
+  const Norm norm(norm_capsules, x);
+  norm.require_room_in_gemv(x, on_tensor_cores);
+  const Tensor out(out_capsule, "out", kFloat16, {tokens, weight.rows() / parts}, 2);
+  const Device& device = Device::at(Tensor::common_device(norm.with(weight.with({&x, &out}))));
 
-  if (tokens == 1) {
-    const std::string kernel = "linear_gemv_" + weight.format();
+  if (tokens == 1 && !on_tensor_cores) {
+    const std::string kernel = "linear_gemv_" + weight.format() + weight.gemv_variant(bool(norm)) +
+                               (gated ? "_gated" : "");
     const int threads = weight.gemv_threads();
-    const int blocks = weight.gemv_blocks(device.resident_blocks(kernel, threads));
+    const int blocks =
+        weight.gemv_blocks(device.resident_blocks(kernel, threads), bool(norm), parts);
     device.launch(kernel, {blocks}, threads, stream,
-                  GemvArgs{weight.packed(), weight.share(blocks), x.data(), out.data()});
+                  GemvArgs{weight.packed(), weight.share(blocks, parts), x.data(), norm.fields(),
+                           out.data()});
     return;
   }
-  // Tokens vary fastest, so the blocks that share weights run together and meet in L2.
-  const int per_block = tokens <= kMmaTokens ? kMmaTokens : 2 * kMmaTokens;
+  int per_block = kMmaTokens;
+  while (per_block < std::min(tokens, kMmaMaxTokens)) per_block *= 2;
+  // Tokens vary fastest, so beyond 64 the blocks that share weights run together and meet in L2.
   device.launch("linear_mma" + std::to_string(per_block) + "_" + weight.format(),
                 {ceil_div(tokens, per_block), ceil_div(weight.rows(), kMmaRows)},
                 kMmaWarps * kWarpSize, stream,
-                MmaArgs{weight.packed(), x.data(), out.data(), tokens});
+                MmaArgs{weight.packed(), x.data(), out.data(), tokens, gated});
 }
 
 void dequantize(const WeightCapsules& weight_capsules, int columns,

@@ -3,6 +3,8 @@
 
 #include <cuda_fp16.h>
 
+#include "common/ptx.cuh"
+
 __device__ __forceinline__ __half2 as_half2(unsigned pair) {
   return reinterpret_cast<const __half2&>(pair);
 }
@@ -28,6 +30,11 @@ struct HalfGroup {
   __device__ __forceinline__ static HalfGroup load(const void* values, size_t group) {
     const uint4* address = static_cast<const uint4*>(values) + 2 * group;
     return {__ldg(address), __ldg(address + 1)};
+  }
+
+  __device__ __forceinline__ static HalfGroup early(const void* values, size_t group) {
+    const uint4* address = static_cast<const uint4*>(values) + 2 * group;
+    return {load_early(address), load_early(address + 1)};
   }
 
   __device__ __forceinline__ unsigned pair(int index) const {

@@ -2,14 +2,15 @@
 #pragma once
 
 constexpr int kMaxRanks = 4;
-constexpr int kPeerCells = 4096;  // units that one launch can swap with each peer
+constexpr int kPeerCells = 4096;        // units that one launch can swap with each peer
+constexpr int kAllReduceCells = 10240;  // the same in the all-reduce's lane: 16 tokens of 5120
 
 // Two values' bits and the generation they belong to. An aligned 8-byte store arrives whole.
 struct Packet {
   unsigned pair, generation;
 };
 
-// One cell of one sender. The generation's parity picks the slot.
+// The room of one cell of one sender. The generation's parity picks the slot.
 struct alignas(16) Mailbox {
   Packet slots[2][4];
 };

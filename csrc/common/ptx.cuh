@@ -30,6 +30,37 @@ __device__ __forceinline__ float load_streaming(const float* address) {
   return __uint_as_float(load_streaming(reinterpret_cast<const unsigned*>(address)));
 }
 
+// ptxas moves a read-only load down to its first use, even past a barrier. These stay above the
+// next start_early_loads().
+__device__ __forceinline__ uint4 load_early(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+__device__ __forceinline__ uint4 stream_early(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+__device__ __forceinline__ unsigned stream_early(const unsigned* address) {
+  unsigned value;
+  asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
+__device__ __forceinline__ float stream_early(const float* address) {
+  return __uint_as_float(stream_early(reinterpret_cast<const unsigned*>(address)));
+}
+
+// Always true. Behind a branch on it, ptxas waits for no load before it has started them all.
+__device__ __forceinline__ bool start_early_loads() { return __syncthreads_and(true); }
+
 // Volatile accesses are relaxed at system scope: they pass L1, and another GPU sees them. PTX
 // makes each element of a vector indivisible, so these have two of 8 bytes.
 __device__ __forceinline__ uint4 load_volatile(const void* address) {

@@ -57,7 +57,7 @@ struct Fp8Quad {
     const uint4* codes = static_cast<const uint4*>(weight.codes);
 #pragma unroll
     for (int row = 0; row < kQuadRows; ++row) {
-      rows[row] = load_streaming(codes + unit_index(weight, quad * kQuadRows + row, group));
+      rows[row] = stream_early(codes + unit_index(weight, quad * kQuadRows + row, group));
     }
   }
   __device__ __forceinline__ unsigned pair(int row, int i) const {
@@ -73,8 +73,8 @@ struct Fp8BlockQuad : Fp8Quad {
   __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
     Fp8Quad::load(weight, quad, group);
     const unsigned blocks = unsigned(weight.groups + kBlockGroups - 1) / kBlockGroups;
-    block_scale = load_streaming(static_cast<const float*>(weight.group_scales) +
-                                 (quad * blocks + unsigned(group) / kBlockGroups));
+    block_scale = stream_early(static_cast<const float*>(weight.group_scales) +
+                               (quad * blocks + unsigned(group) / kBlockGroups));
   }
   __device__ __forceinline__ float group_scale(int) const { return block_scale; }
 };
@@ -87,10 +87,10 @@ struct Nvfp4Quad {
 
   __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
     const uint4* codes = static_cast<const uint4*>(weight.codes);
-    row_pairs[0] = load_streaming(codes + unit_index(weight, 2 * quad, group));
-    row_pairs[1] = load_streaming(codes + unit_index(weight, 2 * quad + 1, group));
-    scales = load_streaming(static_cast<const unsigned*>(weight.group_scales) +
-                            unit_index(weight, quad, group));
+    row_pairs[0] = stream_early(codes + unit_index(weight, 2 * quad, group));
+    row_pairs[1] = stream_early(codes + unit_index(weight, 2 * quad + 1, group));
+    scales = stream_early(static_cast<const unsigned*>(weight.group_scales) +
+                          unit_index(weight, quad, group));
   }
   __device__ __forceinline__ unsigned pair(int row, int i) const {
     return decode_e2m1(word_of(row_pairs[row / 2], row % 2 * 2 + i / 4), i % 4);

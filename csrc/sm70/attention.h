@@ -23,6 +23,7 @@ struct PagedCache {
 struct DecodeArgs {
   PagedCache cache;
   const void* queries;
+  const void* gates;  // shaped like out, which is multiplied by their sigmoid; or null
   void* out;
   const int* starts;  // of each sequence's queries, and the end of the last
   const int* lengths;

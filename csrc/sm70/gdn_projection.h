@@ -3,12 +3,15 @@
 
 #include "sm70/linear.h"
 
+constexpr int kProjectionMaxTokens = 2 * kMmaTokens;
+
 // A projection whose rows below `split` go to one output and whose other rows go to another.
 struct SplitProjection {
   PackedWeight weight;
   void* below;
   void* above;
   int split;
+  int below_stride, above_stride;  // between tokens
 };
 
 struct GdnProjectionArgs {
@@ -16,6 +19,8 @@ struct GdnProjectionArgs {
   SplitProjection ba;
   QuadShare qkvz_share;
   int ba_blocks;
+  int tokens;
   const void* x;
-  void* cleared;  // as wide as z
+  StreamNorm norm;  // for the kernels that norm x first
+  void* cleared;    // shaped like z, or null
 };

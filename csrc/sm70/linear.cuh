@@ -1,40 +1,70 @@
 // Weight-only linears: out = x * weight^T with FP16 activations and FP32 sums.
 #include "sm70/linear/dequantize.cuh"
 #include "sm70/linear/gemv.cuh"
-#include "sm70/linear/mma.cuh"
+#include "sm70/linear/mma_wide.cuh"
+
+template <class Quad, int kParts, class Input>
+__device__ __forceinline__ void one_token(const GemvArgs& args) {
+  gemv_share<Quad, kParts>(
+      args.weight, Input{args.x, args.norm}, args.share, blockIdx.x,
+      [&](int output, __half value) { static_cast<__half*>(args.out)[output] = value; });
+}
+
+template <class Quad, int kTokens>
+__device__ __forceinline__ void batch(const MmaArgs& args) {
+  const MmaLane at{args.weight, args.x, args.tokens, args.gated, int(blockIdx.y)};
+  const auto store = [&](size_t token, int output, __half value) {
+    static_cast<__half*>(args.out)[token * at.outputs() + output] = value;
+  };
+  if constexpr (kTokens <= 2 * kMmaTokens) {
+    __shared__ MmaPartials<kTokens / kMmaTokens> partials;
+    mma_narrow<Quad, kTokens / kMmaTokens>(at, partials, store);
+  } else {
+    mma_wide<Quad, kTokens>(at, blockIdx.x * kTokens, store);
+  }
+}
 
 // The block counts cap the registers, so that an SM keeps over 16 KB of loads in flight.
-#define GEMV_KERNEL(format, Quad, blocks_per_sm)                                                   \
-  extern "C" __global__ __launch_bounds__(                                                         \
-      kGemvMaxThreads, blocks_per_sm) void linear_gemv_##format(GemvArgs args) {                   \
-    gemv_share<Quad>(args.weight, args.x, args.share, blockIdx.x,                                  \
-                     [&](int row, __half value) { static_cast<__half*>(args.out)[row] = value; }); \
+#define GEMV_KERNEL(name, Quad, parts, Input, blocks_per_sm)                                      \
+  extern "C" __global__ __launch_bounds__(kGemvMaxThreads,                                        \
+                                          blocks_per_sm) void linear_gemv_##name(GemvArgs args) { \
+    one_token<Quad, parts, Input>(args);                                                          \
   }
+
+#define GEMV_KERNELS(format, Quad, blocks_per_sm, normed_blocks)      \
+  GEMV_KERNEL(format, Quad, 1, PlainInput, blocks_per_sm)             \
+  GEMV_KERNEL(format##_long, Quad, 1, LongInput, blocks_per_sm)       \
+  GEMV_KERNEL(format##_long_gated, Quad, 2, LongInput, blocks_per_sm) \
+  GEMV_KERNEL(format##_normed, Quad, 1, NormedInput, normed_blocks)   \
+  GEMV_KERNEL(format##_gated, Quad, 2, PlainInput, blocks_per_sm)     \
+  GEMV_KERNEL(format##_normed_gated, Quad, 2, NormedInput, normed_blocks)
 
 #define MMA_KERNEL(format, Quad, tokens, blocks_per_sm)                                       \
   extern "C" __global__ __launch_bounds__(                                                    \
       kMmaWarps* kWarpSize, blocks_per_sm) void linear_mma##tokens##_##format(MmaArgs args) { \
-    mma_linear<Quad, tokens / kMmaTokens>(args);                                              \
+    batch<Quad, tokens>(args);                                                                \
   }
+
+#define MMA_KERNELS(format, Quad, blocks_of_8, blocks_of_16) \
+  MMA_KERNEL(format, Quad, 8, blocks_of_8)                   \
+  MMA_KERNEL(format, Quad, 16, blocks_of_16)                 \
+  MMA_KERNEL(format, Quad, 32, 1)                            \
+  MMA_KERNEL(format, Quad, 64, 1)
 
 #define DEQUANTIZE_KERNEL(format, Quad)                                        \
   extern "C" __global__ void linear_dequantize_##format(DequantizeArgs args) { \
     dequantize<Quad>(args);                                                    \
   }
 
-GEMV_KERNEL(fp16, Fp16Quad, 1)
-GEMV_KERNEL(fp8, Fp8Quad, 3)
-GEMV_KERNEL(fp8_block, Fp8BlockQuad, 3)
-GEMV_KERNEL(nvfp4, Nvfp4Quad, 4)
+GEMV_KERNELS(fp16, Fp16Quad, 1, 2)
+GEMV_KERNELS(fp8, Fp8Quad, 3, 3)
+GEMV_KERNELS(fp8_block, Fp8BlockQuad, 3, 2)
+GEMV_KERNELS(nvfp4, Nvfp4Quad, 4, 3)
 
-MMA_KERNEL(fp16, Fp16Quad, 8, 1)
-MMA_KERNEL(fp16, Fp16Quad, 16, 1)
-MMA_KERNEL(fp8, Fp8Quad, 8, 2)
-MMA_KERNEL(fp8, Fp8Quad, 16, 2)
-MMA_KERNEL(fp8_block, Fp8BlockQuad, 8, 2)
-MMA_KERNEL(fp8_block, Fp8BlockQuad, 16, 1)
-MMA_KERNEL(nvfp4, Nvfp4Quad, 8, 2)
-MMA_KERNEL(nvfp4, Nvfp4Quad, 16, 2)
+MMA_KERNELS(fp16, Fp16Quad, 1, 1)
+MMA_KERNELS(fp8, Fp8Quad, 2, 2)
+MMA_KERNELS(fp8_block, Fp8BlockQuad, 2, 1)
+MMA_KERNELS(nvfp4, Nvfp4Quad, 2, 2)
 
 DEQUANTIZE_KERNEL(fp16, Fp16Quad)
 DEQUANTIZE_KERNEL(fp8, Fp8Quad)

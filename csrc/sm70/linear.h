@@ -2,18 +2,20 @@
 #pragma once
 
 #include "common/packed_weight.h"
+#include "common/stream_norm.h"
 #include "common/warp.h"
 
 constexpr int kGemvMaxThreads = 320;
-constexpr int kGemvMaxQuads = 8;  // per block, so that one warp can write all its rows
+constexpr int kGemvMaxQuads = 8;  // per block, so that one warp can load all its row scales
 
 constexpr int kMmaWarps = 8;
-constexpr int kMmaRows = 8 * kQuadRows;  // outputs per block
+constexpr int kMmaRows = 8 * kQuadRows;  // of the weight, per block
 constexpr int kMmaTokens = 8;            // tokens per tile
+constexpr int kMmaMaxTokens = 64;        // per block
 
 constexpr int kDequantizeThreads = 256;
 
-// Consecutive quads for each block: `base` of them, and one more for the first `extra` blocks.
+// Consecutive quads of outputs for each block: `base`, and one more for the first `extra` blocks.
 struct QuadShare {
   int base;
   int extra;
@@ -23,6 +25,7 @@ struct GemvArgs {
   PackedWeight weight;
   QuadShare share;
   const void* x;
+  StreamNorm norm;  // for the kernels that norm x first
   void* out;
 };
 
@@ -31,6 +34,7 @@ struct MmaArgs {
   const void* x;
   void* out;
   int tokens;
+  bool gated;  // out = silu(first half of the rows) * second half
 };
 
 struct DequantizeArgs {

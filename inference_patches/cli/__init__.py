@@ -39,9 +39,15 @@ def _parser() -> argparse.ArgumentParser:
         usage="inference-patches verify [SUITE | stream MODEL [vLLM arguments]]",
     )
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
-    bench = command("bench", "Time a suite on the first visible card, beside its peers.")
+    bench = command(
+        "bench",
+        "Time a suite on the first visible card, beside its peers. `bench token MODEL` times your "
+        "checkpoint as `serve` would run it, with the fusions on and off.",
+        usage="inference-patches bench {SUITE | token MODEL [vLLM arguments]} [--json FILE]",
+    )
+    bench.set_defaults(arguments=[])
     bench.add_argument(
-        "suite", metavar="SUITE", help="linear, gdn, attention, token, context, hc or dsv4"
+        "suite", metavar="SUITE", help="linear, gdn, decode, attention, token, context, hc or dsv4"
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
     return parser
@@ -55,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = argparse.Namespace(command="serve", arguments=words[1:])
     elif words[:2] == ["verify", "stream"] and not asks_for_help:
         options = argparse.Namespace(command="verify", suite="stream", arguments=words[2:])
+    elif words[:2] == ["bench", "token"]:
+        options, rest = _parser().parse_known_args(words)
+        options.arguments = rest
     else:
         options = _parser().parse_args(words)
     try:

@@ -66,9 +66,10 @@ def _by_quads(
     return lines
 
 
-def pack_fp16(weight: torch.Tensor) -> PackedWeight:
+def pack_fp16(weight: torch.Tensor, in_place: bool = False) -> PackedWeight:
     rows, columns = weight.shape
-    codes = _by_quads(weight.view(torch.uint8), 2 * (-columns % GROUP), lambda quads: quads)
+    padding = 2 * (-columns % GROUP)
+    codes = _by_quads(weight.view(torch.uint8), padding, lambda quads: quads, in_place)
     return PackedWeight("fp16", columns, codes, None, weight.new_ones(rows, dtype=torch.float32))
 
 

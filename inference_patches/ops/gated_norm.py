@@ -8,7 +8,7 @@ from inference_patches.ops import library
 from inference_patches.runtime import devices
 
 WIDTHS = (64, 128, 256)
-_IS_SILU = {"silu": True, "swish": True, "sigmoid": False}
+IS_SILU = {"silu": True, "swish": True, "sigmoid": False}
 
 
 def prepare(device: torch.device) -> None:
@@ -16,7 +16,7 @@ def prepare(device: torch.device) -> None:
 
 
 def weight_refusal(weight: torch.Tensor, activation: str) -> str | None:
-    if activation not in _IS_SILU:
+    if activation not in IS_SILU:
         return f"the gate is {activation}, not SiLU or sigmoid"
     if weight.dtype != torch.float16 or not devices.is_aligned(weight):
         return "the norm's weight is not aligned, contiguous float16"
@@ -43,7 +43,7 @@ def reference(
 ) -> torch.Tensor:
     values, gate = x.float(), z.float().sigmoid()
     normed = values * (values.square().mean(dim=-1, keepdim=True) + eps).rsqrt() * weight.float()
-    return (normed * (gate * z.float() if _IS_SILU[activation] else gate)).to(x.dtype)
+    return (normed * (gate * z.float() if IS_SILU[activation] else gate)).to(x.dtype)
 
 
 def norm_into(
@@ -57,7 +57,7 @@ def norm_into(
     if reason := refusal(x, z, weight, activation):
         raise ValueError(f"gated_norm: {reason}")
     if x.is_cuda:
-        devices.launch("gated_norm", x.device, x, z, weight, eps, _IS_SILU[activation], out)
+        devices.launch("gated_norm", x.device, x, z, weight, eps, IS_SILU[activation], out)
     else:
         out.copy_(reference(x, z, weight, eps, activation))
 

@@ -1,6 +1,7 @@
 """A GDN layer's input projections: x to contiguous qkv, z, b and a, bit-equal to `unfused`.
 
-The same launch clears the buffer that the layer's recurrence will write.
+The same launch clears the buffer that the host's recurrence will write. Our own needs neither that
+nor contiguous parts, so `project_stream` leaves the two products whole, and takes in the norm.
 """
 
 from collections.abc import Sequence
@@ -9,14 +10,15 @@ from typing import Any
 import torch
 
 from inference_patches.formats.packed import PackedWeight
-from inference_patches.ops import library, linear
+from inference_patches.ops import fused_linear, library, linear, stream_norm
 from inference_patches.runtime import devices
 
+MAX_TOKENS = 16
 Outputs = tuple[torch.Tensor, ...]  # qkv, z, b, a and zeros of z's shape, each [tokens, width]
 
 
 def prepare(device: torch.device) -> None:
-    linear.prepare(device)
+    fused_linear.prepare(device)
     devices.load("gdn_projection", device)
 
 
@@ -40,8 +42,8 @@ def weight_refusal(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str 
 
 def refusal(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
     """Why this call cannot be one launch, or None if it can."""
-    if x.ndim != 2 or len(x) != 1:
-        return "the fused kernel takes one token"
+    if x.ndim != 2 or not 0 < len(x) <= MAX_TOKENS:
+        return f"the fused kernels take 1 to {MAX_TOKENS} tokens"
     return weight_refusal(qkvz, ba, qkv_width) or linear.input_refusal(x, qkvz)
 
 
@@ -56,13 +58,19 @@ def unfused(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: in
     return qkv, z, *linear.linear(x, ba).split(widths[2:], dim=-1), torch.zeros_like(z)
 
 
+def _launch(
+    outputs: Sequence[torch.Tensor | None], x: torch.Tensor, norm: object, *weights: PackedWeight
+) -> None:
+    arguments = norm, *map(linear.native_weight, weights), linear.on_tensor_cores(x), *outputs
+    devices.launch("gdn_projection", x.device, linear.as_kernel_input(x), *arguments)
+
+
 def project_into(
     outputs: Sequence[torch.Tensor], x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight
 ) -> None:
     qkv_width = outputs[0].shape[-1]
     if x.is_cuda and refusal(x, qkvz, ba, qkv_width) is None:
-        weights = map(linear.native_weight, (qkvz, ba))
-        devices.launch("gdn_projection", x.device, linear.as_kernel_input(x), *weights, *outputs)
+        _launch(outputs, x, None, qkvz, ba)
         return
     for output, values in zip(outputs, unfused(x, qkvz, ba, qkv_width), strict=True):
         output.copy_(values)
@@ -96,4 +104,49 @@ def gdn_projection(
     x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: int
 ) -> Outputs:
     outputs: Outputs = _op(x, qkv_width, *qkvz, *ba)
+    return outputs
+
+
+def project_stream_into(
+    outputs: Outputs,
+    x: torch.Tensor,
+    norm: stream_norm.Norm | None,
+    qkvz: PackedWeight,
+    ba: PackedWeight,
+) -> None:
+    """`outputs` are qkv/z, b/a and the norm's sum."""
+    *products, total = outputs
+    any_split = qkvz.rows // 2
+    if x.is_cuda and refusal(x, qkvz, ba, any_split) is None:
+        parts = (*products[0].tensor_split([any_split], 1), *products[1].chunk(2, 1), None)
+        _launch(parts, *fused_linear.kernel_input(x, norm, total), qkvz, ba)
+        return
+    x = fused_linear.normed_apart(x, norm, total)
+    for product, weight in zip(products, (qkvz, ba), strict=True):
+        linear.linear_into(product, x, weight)
+
+
+def _allocate_stream(x: torch.Tensor, *fields: Any) -> Outputs:
+    products = (x.new_empty((x.shape[0], weight.rows)) for weight in _weights(fields[3:]))
+    return *products, fused_linear.allocate_sum(x, fields[1])
+
+
+def _run_stream(x: torch.Tensor, *fields: Any) -> Outputs:
+    outputs = _allocate_stream(x, *fields)
+    project_stream_into(outputs, x, fused_linear.optional_norm(*fields[:3]), *_weights(fields[3:]))
+    return outputs
+
+
+_stream_op = library.define(
+    f"gdn_stream_projection(Tensor x, {stream_norm.SCHEMA}, {library.weight_schema('qkvz_')}, "
+    f"{library.weight_schema('ba_')}) -> (Tensor, Tensor, Tensor)",
+    _run_stream,
+    _allocate_stream,
+)
+
+
+def project_stream(
+    x: torch.Tensor, norm: stream_norm.Norm | None, qkvz: PackedWeight, ba: PackedWeight
+) -> Outputs:
+    outputs: Outputs = _stream_op(x, *(fused_linear.NO_NORM if norm is None else norm), *qkvz, *ba)
     return outputs

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from inference_patches import envs
 from inference_patches.formats import packed
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.ops import library
@@ -46,7 +47,19 @@ def refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
 
 
 def reference(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-    return (x.float() @ packed.unpack(weight)[:, : x.shape[-1]].T).half()
+    matrix = packed.unpack(weight)[:, : x.shape[-1]]
+    if envs.BATCH_INVARIANT.is_on():  # a library's order of summation follows the batch size
+        return torch.stack([matrix @ row for row in x.float()]).half()
+    return (x.float() @ matrix.T).half()
+
+
+def reads_packed(x: torch.Tensor) -> bool:
+    """Whether our own kernels take these rows."""
+    return len(x) > 0 and (len(x) <= MAX_KERNEL_TOKENS or envs.BATCH_INVARIANT.is_on())
+
+
+def on_tensor_cores(x: torch.Tensor) -> bool:
+    return len(x) != 1 or envs.BATCH_INVARIANT.is_on()
 
 
 def native_weight(weight: PackedWeight) -> tuple[object, ...]:
@@ -85,17 +98,28 @@ def _prefill(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> None:
         matmul.allow_fp16_reduced_precision_reduction = allowed
 
 
+def launch(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    weight: PackedWeight,
+    native_norm: object = None,
+    gated: bool = False,
+) -> None:
+    arguments = native_norm, native_weight(weight), gated, on_tensor_cores(x), out
+    devices.launch("linear", x.device, as_kernel_input(x), *arguments)
+
+
 def linear_into(out: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> None:
     """Write to a contiguous `out` of x's leading shape."""
     if reason := refusal(x, weight):
         raise ValueError(f"linear: {reason}")
     if x.numel() == 0:
         return
-    x, out = as_kernel_input(x), out.view(-1, weight.rows)
-    if len(x) > MAX_KERNEL_TOKENS:
-        _prefill(x, weight, out)
+    x, out = x.reshape(-1, weight.columns), out.view(-1, weight.rows)
+    if not reads_packed(x):
+        _prefill(as_kernel_input(x), weight, out)
     elif x.is_cuda:
-        devices.launch("linear", x.device, x, native_weight(weight), out)
+        launch(out, x, weight)
     else:
         out.copy_(reference(x, weight))
 

@@ -78,6 +78,12 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The same for a 16-bit tensor whose kernel takes any aligned stride between its rows."""
+    is_readable = is_aligned(tensor[0]) and tensor.stride(0) % 8 == 0
+    return tensor if is_readable else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether a kernel can read the tensor in 16-byte units."""
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0

@@ -28,17 +28,19 @@ _PROMPTS = {_K: 3, 32 * _K: 1, 128 * _K: 1, RANK_TWIN.context: 1}
 def _contenders(scratch: Path) -> dict[str, twin.Contender]:
     shared = [
         "--worker-cls=inference_patches.hosts.vllm.volta_worker.VoltaTritonWorker",
+        "--max-num-seqs=1",
         "--max-num-batched-tokens=4096",  # as `serve` chooses for four 32 GB cards
     ]
     # A V100 must never load these kernels, which bear its name and hold another card's code.
     caches = {"TRITON_CACHE_DIR": str(scratch / "triton"), "VLLM_CACHE_ROOT": str(scratch / "vllm")}
     return {
         "ours": twin.Contender(
-            twin.with_only(*twin.FUSED, envs.ATTENTION) | caches,
+            twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED) | caches,
             [*shared, "--kv-cache-dtype=fp8_e4m3"],
         ),
         "triton": twin.Contender(
-            twin.with_only(*twin.FUSED) | caches,
+            twin.with_only(envs.ANY_DEVICE, envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT)
+            | caches,
             [*shared, f"--max-model-len={_LONGEST_FOR_TRITON + _K}"],
         ),
     }

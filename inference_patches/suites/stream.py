@@ -1,5 +1,6 @@
 """The proof on an owner's checkpoint: one sampled stream, with the fusions on and off."""
 
+import contextlib
 import hashlib
 import re
 import sys
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from inference_patches.hosts.vllm.server import Server
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _REQUESTS = 1024, 256, 3
-_FUSIONS = (envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT)
+_FUSIONS = (envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT, envs.DECODE_FUSED)
 _PROMPT = "".join(f"Chapter {n}. The keeper climbed the lighthouse once more. " for n in range(200))
 
 
@@ -41,20 +42,26 @@ def _request(server: "Server", fusions: str) -> Request:
     return Request(fusions, hashlib.sha256(repr(sampled).encode()).hexdigest(), speed)
 
 
-def requests(arguments: Sequence[str]) -> Iterator[Request]:
-    """`arguments` are those of `serve`. One server runs at a time: each may fill the cards."""
+@contextlib.contextmanager
+def serving(arguments: Sequence[str], fusions: str, scratch: Path) -> Iterator["Server"]:
+    """`arguments` are those of `serve`. Run one such server at a time: each may fill the cards."""
     launch.require_plugin()
     from inference_patches.hosts.vllm.server import Server  # needs vLLM's dependencies
 
     # With no cached prefix, each request does all its work anew.
     command = [sys.executable, "-m", "inference_patches", "serve", *arguments]
     command.append("--no-enable-prefix-caching")
+    print(f"Starting with the fusions {fusions}, which takes minutes.", file=sys.stderr)
+    flags = dict.fromkeys((flag.name for flag in _FUSIONS), fusions)
+    with Server(command, flags, scratch / "log", Path.cwd()) as server:
+        yield server.wait_until_ready()
+
+
+def requests(arguments: Sequence[str]) -> Iterator[Request]:
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         for fusions in ("on", "off"):
-            print(f"Starting with the fusions {fusions}, which takes minutes.", file=sys.stderr)
-            flags = dict.fromkeys((flag.name for flag in _FUSIONS), fusions)
-            with Server(command, flags, Path(scratch, "log"), Path.cwd()) as server:
-                reports = server.wait_until_ready().route_reports()
+            with serving(arguments, fusions, Path(scratch)) as server:
+                reports = server.route_reports()
                 print(*reports, sep="\n", file=sys.stderr)
                 if fusions == "on" and not re.search(r"\d+ (fused|one-pass)", " ".join(reports)):
                     raise SetupError(

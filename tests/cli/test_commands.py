@@ -66,9 +66,11 @@ def test_a_written_guard_spoils_the_result():
 @pytest.mark.parametrize(
     ("words", "environment", "message"),
     [
-        (["verify", "nope"], {}, "Choose from: attention, dsv4, gdn, hc, linear."),
+        (["verify", "nope"], {}, "Choose from: attention, decode, dsv4, gdn, hc, linear."),
         (["verify", "stream"], {}, "Name the checkpoint"),
         (["bench", "linear"], {}, "needs a GPU"),
+        (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
+        (["bench", "token", "-tp", "4"], {}, "need a checkpoint"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
         (["serve", "./no-such-model"], {}, "it has no config.json"),
         (["serve"], {"VLLM_PLUGINS": "other"}, "Add inference_patches to"),

@@ -20,9 +20,7 @@ def host(tmp_path_factory):
         pytest.skip("needs the CPU platform: set CUDA_VISIBLE_DEVICES=")
     with pytest.MonkeyPatch.context() as patch:
         for flag in (
-            envs.GDN_QPN8_BA_SPLIT,
-            envs.GDN_RMSNORM_ONEPASS,
-            envs.ATTENTION,
+            envs.DECODE_FUSED,
             envs.ANY_DEVICE,
         ):
             patch.setenv(flag.name, "1")

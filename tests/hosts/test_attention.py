@@ -20,7 +20,7 @@ def test_the_users_cache_type_decides_with_or_without_a_kv_scheme(
     for typed, name, dtype in (("auto", "FP16", torch.float16), ("fp8_e4m3", "E4M3", torch.uint8)):
         loaded = load(folder, kv_cache_dtype=typed)
         assert f"attention: 1 Volta with an {name} cache" in loaded.report
-        assert "GDN prefill: 3 Volta" in loaded.report
+        assert "GDN recurrence: 3 Volta" in loaded.report
         assert attention_of(loaded).kv_cache_torch_dtype == dtype
         assert attention_of(loaded).query_quant is None
     with pytest.raises(SetupError, match="the cache is fp8_e5m2"):

@@ -101,6 +101,12 @@ def test_prefix_caching_stays_off_where_it_is_unsafe(checkpoint, typed):
     assert "--enable-prefix-caching" not in examine(checkpoint, imagined("1x16"), typed)[1]
 
 
+def test_a_user_who_pairs_speculation_with_prefix_caching_is_warned(checkpoint):
+    for typed, is_warned in (("", False), ("--enable-prefix-caching", True)):
+        diagnosis, _ = examine(checkpoint, imagined("1x16"), f"-sc.method mtp {typed}")
+        assert ("Turn one of the two off" in messages(diagnosis, "warning")) == is_warned
+
+
 @pytest.mark.parametrize(
     ("template", "reasoning", "tools"),
     [
@@ -134,6 +140,8 @@ def test_the_counted_weights_and_routes_are_the_loaded_ones(
     kinds = examine(folder, imagined("1x16"))[0].model["layers"]
     fused = sum(kind["count"] for kind in kinds if kind["route"] == "fused GDN projection")
     assert f"GDN projection: {fused // 2} fused" in loaded.report
+    assert {kind["route"] for kind in kinds if kind["kind"] == "lm_head"} == {"Volta linear"}
+    assert loaded.model.language_model.lm_head.packed_format
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,14 @@ from tests.support.checkpoints import LAYERS, altered
 from tests.support.loaded import assert_rank_holds_its_slices, read_back
 
 LINEARS = {
-    "compressed-tensors all NVFP4": "19 nvfp4",
+    "compressed-tensors all NVFP4": "1 fp16, 19 nvfp4",
     "compressed-tensors weight-only": "3 fp16, 9 fp8, 8 nvfp4",
-    "compressed-tensors per-tensor FP8": "19 fp8",
+    "compressed-tensors per-tensor FP8": "1 fp16, 19 fp8",
     "compressed-tensors block FP8": "3 fp16, 17 fp8_block",
     "modelopt NVFP4": "3 fp16, 17 nvfp4",
-    "modelopt FP8": "3 fp16, 16 fp8",
+    "modelopt FP8": "4 fp16, 16 fp8",
     "modelopt mixed": "3 fp16, 8 fp8, 9 nvfp4",
-    "fp8 official": "3 fp16, 16 fp8_block",
+    "fp8 official": "4 fp16, 16 fp8_block",
 }
 MLP = f"{LAYERS}.0.mlp"
 
@@ -122,7 +122,7 @@ def test_ignore_lists_in_any_spelling_give_the_same_layers(load, checkpoint, tmp
     for at, ignored in enumerate(spellings):
         copy = with_config(folder, tmp_path / str(at), **{key: [*ignored, "*visual*"]})
         layers = load(copy, load_format="dummy").model.language_model.model.layers
-        packed = [hasattr(layer.mlp.gate_up_proj, "packed_format") for layer in layers]
+        packed = [layer.mlp.gate_up_proj.packed_format != "fp16" for layer in layers]
         assert packed == [False, True, True, True]
 
 

@@ -52,11 +52,11 @@ def test_a_kv_cache_scheme_loads_and_leaves_the_cache_fp16(load, checkpoint, tmp
     assert attention._k_scale[0].item() == pytest.approx(0.03, rel=0.01)
 
 
-def test_an_ignored_head_keeps_the_hosts_path(load, tmp_path):
+def test_an_ignored_head_stays_16_bit(load, tmp_path):
     writer.write_checkpoint(tmp_path, dataclasses.replace(shapes.DEMO, fp8_head=False))
     loaded = load(tmp_path)
-    assert loaded.model.language_model.lm_head.weight.dtype == torch.float16
-    assert "10 fp8" in loaded.report and "host (not quantised)" in loaded.report
+    assert loaded.model.language_model.lm_head.packed_format == "fp16"
+    assert "4 fp16, 10 fp8" in loaded.report
 
 
 def test_dummy_weights_load(load, checkpoint):
@@ -116,9 +116,7 @@ def test_lora_keeps_the_unfused_route(load, checkpoint):
     assert "GDN projection: 3 unfused (LoRA is on)" in load(checkpoint, enable_lora=True).report
 
 
-def test_speculation_keeps_the_unfused_route_and_its_draft_loads(
-    load, checkpoint, tmp_path, caplog
-):
+def test_speculation_keeps_the_fusions_and_its_draft_loads(load, checkpoint, tmp_path, caplog):
     folder = with_draft_layer(checkpoint, tmp_path / "model")
 
     def speculating():
@@ -126,10 +124,10 @@ def test_speculation_keeps_the_unfused_route_and_its_draft_loads(
         return {"speculative_config": mtp, "enable_prefix_caching": True}
 
     report = load(folder, **speculating()).report
-    assert report.count("3 unfused (speculation keeps several states per request)") == 2
+    assert "decoder: 4 fused | gated norm: 3 one-pass | GDN projection: 3 fused" in report
     assert "Speculation together with prefix caching" in caplog.text
     draft = load(folder, adjust=lambda c: c.speculative_config.draft_model_config, **speculating())
-    assert "linear: 1 fp8, 5 host (not quantised)" in draft.report
+    assert "linear: 5 fp16, 1 fp8 | decoder: 1 fused" in draft.report
 
 
 class HostFusedNorm(torch.nn.Module):
@@ -155,6 +153,6 @@ class HostFusedNorm(torch.nn.Module):
 def test_a_layer_outside_a_contract_says_why(load, checkpoint, change, kind, route):
     gdn = load(checkpoint).model.language_model.model.layers[0].linear_attn
     change(gdn)
-    gdn.choose_routes(ALL_ROUTES)
+    gdn.choose_routes(ALL_ROUTES, in_our_decoder=False)
     assert gdn.routes_taken[kind].startswith(route)
     assert gdn.fused_projection == (kind != "GDN projection")

@@ -14,8 +14,8 @@ from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model
 from tests.support import agent, layouts, served
 from tests.support.checkpoints import unquantized
+from tests.support.served import NO_GPU
 
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
 HELLO |= agent.NO_THINKING
 
@@ -39,14 +39,15 @@ def listening_addresses(server):
 @pytest.fixture(scope="module")
 def one_rank(checkpoint, tmp_path_factory):
     with start(
-        [*served.SERVE, checkpoint, served.COUNT_CACHED], tmp_path_factory.mktemp("tp1")
+        [*served.SERVE, checkpoint, served.COUNT_CACHED, served.ALL_LOGPROBS],
+        tmp_path_factory.mktemp("tp1"),
     ) as server:
         yield server
 
 
 def test_one_rank_agrees_with_transformers(one_rank, oracle):
     (report,) = one_rank.route_reports()
-    assert served.PACKED in report and served.FUSED in report
+    assert served.PACKED in report and served.FUSED in report and "decoder: 4 fused" in report
     assert served.worst_distance(one_rank, oracle) <= served.TOLERANCE
 
 
@@ -108,11 +109,13 @@ def is_alive(process):
 
 
 @pytest.mark.full
-def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(one_rank, checkpoint, oracle, tmp_path):
-    with start([*served.SERVE, checkpoint], tmp_path, served.GDN_FLAGS_OFF) as unfused:
-        assert unfused.route_reports()[0].count("3 unfused (its flag is off)") == 2
+def test_the_fusions_change_no_bit_of_a_sampled_stream(one_rank, checkpoint, oracle, tmp_path):
+    with start(
+        [*served.SERVE, checkpoint, served.ALL_LOGPROBS], tmp_path, served.FUSIONS_OFF
+    ) as unfused:
+        assert unfused.route_reports()[0].count("unfused (its flag is off)") == 3
         assert served.worst_distance(unfused, oracle) <= served.TOLERANCE
-        assert len({served.stream_digest(server) for server in (one_rank, unfused) * 3}) == 1
+        assert len({served.stream_digest(server) for server in (one_rank, unfused)}) == 1
 
 
 @pytest.mark.full

@@ -7,30 +7,38 @@ import contextlib
 import functools
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from inference_patches.checkpoints.demo import demo_checkpoint
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
-from tests.support import agent, layouts, served
+from tests.support import agent, layouts, served, soak
 from tests.support.checkpoints import small_mistral, with_draft_layer
+from tests.support.served import NO_INDUCTOR
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
-SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.02"]
-SMALL += [served.COUNT_CACHED]
-NO_INDUCTOR = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
+SMALL = [*served.SMALL, served.COUNT_CACHED, served.ALL_LOGPROBS, served.PROBE]
 TEXT = [*SMALL, "--language-model-only"]
-MTP = {"method": "mtp", "num_speculative_tokens": 2}
-# Ranks, arguments and flags.
+# No power of two, and no multiple of 8, which vLLM's own sizes of graph would cover.
+BUSY = [*TEXT, f"--max-num-seqs={soak.CLIENTS + 4}", "--kv-cache-memory-bytes=1500000000"]
+DRAFTS = 3
+MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})]
+INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
+EXPANDABLE = "expandable_segments:True"
+# Ranks, arguments and environment.
 CASES = {
     "tp1": (1, SMALL, {}),
-    "tp1-unfused": (1, SMALL, served.GDN_FLAGS_OFF),
-    "tp4": (4, TEXT, {}),
-    "tp4-unfused": (4, TEXT, served.GDN_FLAGS_OFF),
+    "tp1-unfused": (1, SMALL, served.FUSIONS_OFF),
+    "tp4": (4, TEXT, {"PYTORCH_ALLOC_CONF": EXPANDABLE}),
+    "tp4-unfused": (4, TEXT, served.FUSIONS_OFF | {"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}),
     "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
-    "speculation": (1, [*TEXT, "--speculative-config", json.dumps(MTP)], {}),
+    "busy": (1, BUSY, {}),
+    "speculation": (1, [*TEXT, *MTP], {}),
+    "invariant": (1, [*BUSY, "--no-enable-prefix-caching"], INVARIANT),
+    "invariant-speculation": (1, [*TEXT, *MTP], INVARIANT),
     "lora": (1, [*TEXT, "--enable-lora"], {"VLLM_SM70_ATTENTION": "0"}),
     # With no cache size given, vLLM profiles its graphs on a cache of two blocks.
     "one-sequence": (
@@ -70,8 +78,9 @@ def model_for(name, checkpoint, scratch):
         return small_mistral(folder, sliding_window=32)
     if name == "chat":
         return demo_checkpoint("chat")
-    rewrite = {"speculation": with_draft_layer, "gptq": layouts.as_gptq}.get(name)
-    return rewrite(checkpoint, folder) if rewrite else checkpoint
+    if name in ("speculation", "invariant", "invariant-speculation"):
+        return with_draft_layer(checkpoint, folder)
+    return layouts.as_gptq(checkpoint, folder) if name == "gptq" else checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +123,11 @@ def test_fused_route_agrees_with_transformers(names, ready, oracle):
     assert len(reports) == ranks
     assert all(served.PACKED in r and served.FUSED in r and "V100" in r for r in reports)
     assert re.search(r"Capturing CUDA graphs \(decode, FULL\): 100%", server.log())
-    assert all("1 Volta with an FP16 cache" in r and "GDN prefill: 3 Volta" in r for r in reports)
+    assert all(
+        "1 Volta with an FP16 cache" in r and "GDN recurrence: 3 Volta" in r for r in reports
+    )
+    assert all("decoder: 4 fused" in r for r in reports)
+    assert all(("peer memory, with the norm" in r) == (ranks > 1) for r in reports)
     assert "warmup (T=" not in server.log()
     assert served.worst_distance(server, oracle) <= served.TOLERANCE
 
@@ -134,7 +147,7 @@ def test_against_one_compile_cache_the_route_follows_the_flags(ready, checkpoint
         restarts = [server.wait_until_ready() for server in (unfused, fused)]
         assert ["Directly load" in server.log() for server in restarts] == [False, True]
         graphs = [file.read_text() for file in caches.rglob("computation_graph.py")]
-        assert sorted("inference_patches.gdn_projection" in graph for graph in graphs) == [
+        assert sorted("inference_patches.vllm_gdn_step" in graph for graph in graphs) == [
             False,
             True,
         ]
@@ -149,17 +162,57 @@ def test_lora_keeps_the_unfused_route(ready, oracle):
 
 
 @on("speculation")
-def test_speculation_keeps_the_unfused_route(ready, oracle):
-    assert any("GDN projection: 3 unfused" in report for report in ready[0].route_reports())
+def test_speculation_keeps_the_fusions(ready, checkpoint, scratch):
+    draft, target = sorted(ready[0].route_reports(), key=len)
+    assert "decoder: 1 fused" in draft and "1 Volta with an FP16 cache" in draft
+    assert "decoder: 4 fused" in target and served.FUSED in target
     # Decode only: with MTP, stock vLLM's own log-probabilities of the prompt are wrong too.
-    _, decode = served.worst_distances(ready[0], oracle)
+    model = oracles.load(model_for("speculation", checkpoint, scratch))
+    _, decode = served.worst_distances(ready[0], model)
     assert decode <= served.TOLERANCE
 
 
+@on("invariant invariant-speculation")
+def test_in_the_invariant_mode_neither_drafts_nor_company_change_a_bit(ready):
+    plain, speculating = ready
+    seeds = range(soak.CLIENTS)
+    alone = [served.greedy(plain, seed) for seed in seeds]
+    assert [served.greedy(speculating, seed) for seed in seeds] == alone
+    steps = served.steps_by_accepted_drafts(speculating)
+    print("steps by accepted drafts:", steps)
+    assert len(steps) == DRAFTS + 1 and all(steps)
+    with ThreadPoolExecutor(len(seeds)) as pool:
+        for server in ready:
+            assert list(pool.map(served.greedy, [server] * len(seeds), seeds)) == alone
+
+
+@on("busy", "speculation")
+def test_every_size_of_batch_has_a_full_graph(ready):
+    (kinds,) = served.probe(ready[0], "graphs")
+    assert set(kinds) == {"FULL"}
+
+
+@on("busy")
+def test_2000_requests_with_a_tenth_cancelled(ready, oracle):
+    (server,), answers, sizes = ready, [], []
+    for first in range(0, 2000, 500):
+        answers += soak.run(server, range(first, first + 500))
+        sizes.append(soak.memory(server))
+    print(*sizes, sep="\n")
+    worst = soak.worst_distance(answers, oracle)
+    print(f"largest error in {len(answers)} answers: {worst:.4f}")
+    assert worst <= served.TOLERANCE
+    assert served.metric(server, "num_requests_running") == [0]
+    assert served.metric(server, "kv_cache_usage_perc") == [0]
+    # The first round warms the allocators, which still move by a few MiB afterwards.
+    assert all(sizes[-1][kind] - sizes[0][kind] <= 16 << 20 for kind in sizes[0])
+
+
 @on("tp1 tp1-unfused", "tp4 tp4-unfused")
-def test_the_gdn_flags_change_no_bit_of_a_sampled_stream(ready):
-    assert ready[1].route_reports()[0].count("3 unfused (its flag is off)") == 2
-    digests = [served.stream_digest(server) for server in ready * 3]
+def test_the_fusions_change_no_bit_of_a_sampled_stream(ready):
+    assert ready[1].route_reports()[0].count("unfused (its flag is off)") == 3
+    with ThreadPoolExecutor() as pool:
+        digests = list(pool.map(served.stream_digest, ready))
     print(*digests, sep="\n")
     assert len(set(digests)) == 1
 

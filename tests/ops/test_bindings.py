@@ -37,14 +37,30 @@ def cache(*size, scales=1):
     return half(*(size or (3, 2, 16, 2, 64))), torch.ones(scales), torch.ones(scales)
 
 
+def stream_norm(tokens):
+    return torch.zeros(tokens, 32), half(32), 1e-6, torch.zeros(tokens, 32)
+
+
+def gdn(inputs=3, value_size=128, longest=1):
+    channels = 256 + 2 * value_size
+    return {
+        "batch": (ints(3), ints(2), ints(2, 1), None, None, 16, longest),
+        "cache": (half(4, inputs, channels), torch.zeros(4, 2, value_size, 128)),
+        "layer": (half(channels, 4), torch.zeros(2), half(2)),
+        "qkv": half(2, channels),
+    }
+
+
 FP8, NVFP4 = weight("fp8", 8), weight("nvfp4", 8)
 VALID = {
-    "linear": {"x": half(2, 32), "weight": NVFP4, "out": half(2, 8)},
+    "linear": {
+        **{"x": half(2, 32), "norm": None, "weight": NVFP4},
+        **{"gated": False, "on_tensor_cores": False, "out": half(2, 8)},
+    },
     "dequantize": {"weight": FP8, "columns": 32, "workspace": half(256)},
     "gdn_projection": {
         "x": half(1, 32),
-        "qkvz": FP8,
-        "ba": weight("fp16", 4),
+        **{"norm": stream_norm(1), "qkvz": FP8, "ba": weight("fp16", 4), "on_tensor_cores": False},
         **{"qkv": half(1, 5), "z": half(1, 3), "b": half(1, 2), "a": half(1, 2)},
         "cleared": half(1, 3),
     },
@@ -71,13 +87,24 @@ VALID = {
     "attention.gather": {"cache": cache(), "table": ints(2), "first": 9, "out": half(2, 23, 2, 64)},
     "attention.decode": {
         **{"cache": cache(), "queries": half(2, 6, 64), "starts": ints(3), "lengths": ints(2)},
-        **{"tables": ints(2, 3), "max_queries": 1, "scale": 1.0, "out": half(2, 6, 64)},
-        "scratch": torch.zeros(8),
+        **{"tables": ints(2, 3), "max_queries": 1, "scale": 1.0, "gates": half(2, 6, 64)},
+        **{"out": half(2, 6, 64), "scratch": torch.zeros(8)},
     },
-    "gdn_prefill": {
-        **{"queries": half(5, 1, 128), "keys": half(5, 1, 128), "values": half(5, 2, 16)},
-        **{"log_decays": torch.zeros(5, 2), "rates": half(5, 2), "starts": ints(2)},
-        **{"states": torch.zeros(1, 2, 16, 128), "out": half(5, 2, 16)},
+    "gdn_core.convolve": gdn() | {"out": half(2, 512)},
+    "gdn_core.recur": gdn() | {"b": half(2, 2), "a": half(2, 2), "out": half(2, 256)},
+    "gdn_core.step": {
+        **gdn(),
+        **{"b": half(2, 2), "a": half(2, 2), "z": half(2, 256), "weight": half(128)},
+        **{"eps": 1e-6, "silu": True, "arrivals": ints(2), "out": half(2, 256)},
+    },
+    "stream_norm": {"x": half(2, 32), "norm": stream_norm(2), "out": half(2, 32)},
+    "all_reduce": {"x": half(2, 32), "norm": None, "out": half(2, 32), "peers": None},
+    "gated_product": {"x": half(2, 32)[:, 16:], "z": half(2, 16), "silu": True, "out": half(2, 16)},
+    "rotary.fused": {
+        **{"projected": half(2, 512), "norms": (half(64), half(64), 1e-6)},
+        "rotation": (ints(3, 2).long(), ints(8).byte(), half(9, 16)),
+        **{"cache": cache(), "slots": ints(2).long()},
+        **{"queries": half(2, 2, 64), "gates": half(2, 2, 64)},
     },
     "sum2": {"a": half(3, 8), "b": half(3, 8), "out": half(3, 8), "peers": None},
 }
@@ -90,7 +117,8 @@ VALID = {
         ("linear", {"x": half(2, 32).bfloat16()}, "x must have dtype float16"),
         ("linear", {"x": half(32)}, r"x must have shape \[any, any\], not \[32\]"),
         ("linear", {"x": half(0, 32)}, "x must have shape"),
-        ("linear", {"x": half(65, 32)}, "at most 64 rows"),
+        ("linear", {"norm": stream_norm(2)}, "one token of up to 5120"),
+        ("linear", {"weight": weight("fp8", 12), "gated": True}, "multiple of 8 rows"),
         ("linear", {"x": half(2, 64)[:, :32]}, "x must be contiguous"),
         ("linear", {"x": half(65)[1:].view(2, 32)}, "x must be aligned to 16 bytes"),
         ("linear", {"x": half(2, 40)}, "multiple of 16"),
@@ -103,7 +131,8 @@ VALID = {
         ("dequantize", {"workspace": half(255)}, "workspace must hold 256 values"),
         ("dequantize", {"workspace": half(256).float()}, "workspace must have dtype float16"),
         ("dequantize", {"columns": -16}, "multiple of 16"),
-        ("gdn_projection", {"x": half(2, 32)}, r"x must have shape \[1, any\]"),
+        ("gdn_projection", {"x": half(17, 32)}, "at most 16 rows"),
+        ("gdn_projection", {"on_tensor_cores": True}, "on the FP32 cores"),
         ("gdn_projection", {"ba": NVFP4}, "ba fp16 or in the same format"),
         ("gdn_projection", {"qkv": half(1, 8)}, "leave rows of qkvz for z"),
         ("gdn_projection", {"z": half(1, 2)}, r"z must have shape \[1, 3\]"),
@@ -152,8 +181,18 @@ VALID = {
         ("attention.decode", {"starts": ints(2)}, "starts must have shape"),
         ("attention.decode", {"tables": ints(2, 3).long()}, "tables must have dtype int32"),
         ("attention.decode", {"max_queries": 0}, "must be positive"),
-        ("gdn_prefill", {"values": half(5, 2, 24)}, "multiple of 16 wide"),
-        ("gdn_prefill", {"states": half(1, 2, 16, 128)}, "states must have dtype float32"),
+        ("gdn_core.convolve", gdn(inputs=2), "at least 3 inputs"),
+        ("gdn_core.convolve", gdn(inputs=4), "one more for each draft"),
+        ("gdn_core.recur", gdn(value_size=24), "values of a multiple of 16"),
+        ("gdn_core.recur", {"b": half(1, 2)}, "b must have shape"),
+        ("gdn_core.step", gdn(longest=9), "at most 8 tokens"),
+        ("gdn_core.step", {"arrivals": ints(1)}, "a counter for each"),
+        ("stream_norm", {"x": half(2, 8208)}, "up to 8192"),
+        ("stream_norm", {"norm": stream_norm(1)}, "residual must have shape"),
+        ("all_reduce", {"x": half(2, 24)}, "a multiple of 16 wide"),
+        ("gated_product", {"x": half(2, 20)[:, :16]}, "x must be aligned"),
+        ("rotary.fused", {"projected": half(2, 448)}, "projected must have shape"),
+        ("rotary.fused", {"cache": cache(3, 2, 16, 1, 128)}, "as wide as the queries'"),
         ("sum2", {"a": half(4097, 8)}, "at most 4096 units"),
         ("sum2", {"out": half(2, 8)}, "out must have shape"),
     ],

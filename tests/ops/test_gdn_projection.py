@@ -26,7 +26,7 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
         for shape in [*SHAPES, (40, 50, 50, 48)]
         for tokens in (1, 2, 9, 65)
     ]
-    + [(shape, 1, formats) for shape in SHAPES[1:] for formats in FORMATS[1:]],
+    + [(shape, m, formats) for shape in SHAPES[1:] for m in (1, 7, 16) for formats in FORMATS[1:]],
 )
 def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens, formats):
     hidden, *widths = (*shape, shape[3], shape[2])
@@ -46,11 +46,12 @@ def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, token
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("formats", FORMATS)
-def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch, formats):
+@pytest.mark.parametrize("tokens", [1, 4, 16])
+def test_a_small_batch_is_one_launch_with_the_same_bits(monkeypatch, formats, tokens):
     device = torch.device("cuda:0")
     gdn_projection.prepare(device)
     qkvz, ba = map(pack, random_layer(*SHAPES[0], device, formats))
-    inputs = activations(500, 5120, device).split(1)
+    inputs = activations(500, 5120, device).split(tokens)
     unfused = [torch.cat(gdn_projection.unfused(x, qkvz, ba, 2560), dim=1) for x in inputs]
 
     launches, launch = [], devices.launch

@@ -191,6 +191,18 @@ def test_compiled_for_prefill_it_still_decodes_with_the_decode_kernel(device, mo
 
 
 @pytest.mark.gpu
+def test_up_to_64_tokens_are_one_launch_on_the_packed_weight(monkeypatch):
+    device = torch.device("cuda:0")
+    linear.prepare(device)
+    weight = pack(random_stored("nvfp4", 256, 512, device))
+    launches, launch = [], devices.launch
+    monkeypatch.setattr(devices, "launch", lambda *args: (launches.append(args[0]), launch(*args)))
+    for tokens in range(1, 65):
+        linear.linear(activations(tokens, 512, device), weight)
+    assert launches == ["linear"] * 64
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 def test_in_a_batch_a_token_keeps_its_bits(format):
     device = torch.device("cuda:0")

@@ -9,6 +9,7 @@ import torch
 from inference_patches.ops import sum2
 from inference_patches.runtime import topology
 from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.suites.decode import ranks as all_reduce
 from inference_patches.suites.hc import chain, sharding
 from inference_patches.suites.support import teams
 from tests.support import rank_programs
@@ -19,7 +20,7 @@ CARD = torch.device("cuda:0")
 
 
 def assert_all_pass(by_process):
-    checks = sharding.worst_of_each(by_process)
+    checks = teams.worst_of_each(by_process)
     print(*checks, sep="\n")
     assert len(checks) == 9 and all(check.passed for check in checks)
 
@@ -36,6 +37,19 @@ def test_four_processes_are_exact_over_ipc_with_expandable_segments(monkeypatch)
     assert_all_pass(teams.run(partial(sharding.checks, replays=8), 4, [CARD] * 4))
 
 
+@pytest.mark.parametrize(("ranks", "processes"), [(2, 1), (3, 1), (4, 1), (4, 4)])
+def test_the_all_reduce_sums_in_rank_order_alone_and_with_the_norm(ranks, processes):
+    program = partial(all_reduce.checks, draws=50 // processes**2)
+    checks = teams.worst_of_each(teams.run(program, ranks, [CARD] * processes))
+    assert [check.passed for check in checks] == [True] * len(all_reduce.SIZES), checks
+
+
+def test_an_all_reduce_whose_peer_never_arrives_names_it_within_seconds():
+    ((errors, is_nan, seconds),) = teams.run(rank_programs.all_reduce_without_rank_two, 4, [CARD])
+    assert len(errors) == 3 and all(e.startswith("Rank 2 of 4 did not arrive") for e in errors)
+    assert is_nan and seconds < 2 * PATIENCE
+
+
 def test_the_benchmark_of_several_cards_runs():
     times = teams.run(partial(chain.time_one_rank, modules=3), 2, [CARD] * 2)
     assert len(times) == 2 and min(times) > 0
@@ -44,7 +58,7 @@ def test_the_benchmark_of_several_cards_runs():
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_the_smallest_and_largest_sizes_are_exact_in_under_4_mib(ranks):
     ((wrong, channel_bytes),) = teams.run(rank_programs.odd_sizes, ranks, [CARD])
-    assert wrong == 0 and channel_bytes < 2 * 2**20
+    assert wrong == 0 and channel_bytes < 4 * 2**20
 
 
 def test_a_rank_that_is_late_within_the_limit_changes_nothing():

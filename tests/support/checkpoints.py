@@ -12,6 +12,7 @@ from inference_patches.checkpoints.writer import random_tensor
 from tests.oracles import model as oracle
 
 LAYERS = "model.language_model.layers"
+EMBEDDING_GAIN = 4
 
 
 def altered(source, folder, change):
@@ -26,7 +27,10 @@ def altered(source, folder, change):
 
 
 def with_draft_layer(source, folder):
-    """A 16-bit MTP layer, whose names match the quantisation patterns as in published models."""
+    """A 16-bit MTP layer, whose names match the quantisation patterns as in published models.
+
+    It guesses from the last token alone. Louder embeddings make that right about half the time.
+    """
 
     def add(tensors, config):
         hidden = config["text_config"]["hidden_size"]
@@ -34,8 +38,10 @@ def with_draft_layer(source, folder):
         for name, tensor in oracle.dequantized_state(source).items():
             if name.startswith(f"{LAYERS}.3."):
                 tensors[name.replace(f"{LAYERS}.3", "mtp.layers.0")] = tensor.bfloat16()
-        tensors["mtp.fc.weight"] = (torch.randn(hidden, 2 * hidden) / hidden**0.5).bfloat16()
-        for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
+        tensors["model.language_model.embed_tokens.weight"] *= EMBEDDING_GAIN
+        tensors["mtp.fc.weight"] = 32 * torch.eye(hidden, 2 * hidden, dtype=torch.bfloat16)
+        tensors["mtp.norm.weight"] = tensors["model.language_model.norm.weight"].clone()
+        for norm in ("pre_fc_norm_hidden", "pre_fc_norm_embedding"):
             tensors[f"mtp.{norm}.weight"] = torch.zeros(hidden, dtype=torch.bfloat16)
 
     return altered(source, folder, add)

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from inference_patches.errors import PeerError
-from inference_patches.ops import hc, peer_agreement, sum2
+from inference_patches.ops import all_reduce, hc, peer_agreement, sum2
 from inference_patches.runtime import topology
+from inference_patches.suites.decode import ranks
 from inference_patches.suites.hc import trials
 from inference_patches.suites.support import timing
 from tests.support.hyper_connection import random_inputs, random_weights
@@ -63,6 +64,24 @@ def last_rank_is_late(team, delay):
     errors = [_error_of(wait) for wait in fences]
     seconds = time.monotonic() - start
     return errors, [out.mixed.equal(module.expected) for out in module.outputs], seconds
+
+
+def all_reduce_without_rank_two(team):
+    """Returns the others' errors, whether their results are NaN, and the time taken."""
+    all_reduce.prepare(team.device)
+    case, present = ranks.Case(team, 40, 5120), (0, 1, 3)
+    graphs = {at: timing.capture(*case.calls[at]) for at in present}
+    for channel in team.channels:
+        channel.set_patience(PATIENCE)
+    start, fences = time.monotonic(), []
+    for at, graph in graphs.items():
+        with torch.cuda.stream(team.streams[at][0]):
+            graph.replay()
+            fences.append(team.channels[at].fence())
+    errors = [_error_of(wait) for wait in fences]
+    team.meet()
+    is_nan = all(result.isnan().all() for at in present for result in case.results[at])
+    return errors, is_nan, time.monotonic() - start
 
 
 def error_behind_a_stuck_stream(team):

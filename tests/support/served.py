@@ -3,14 +3,17 @@
 import base64
 import hashlib
 import io
+import itertools
 import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import torch
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoProcessor
 
 from tests.oracles import model as oracle
@@ -21,7 +24,13 @@ STANDIN = Path(__file__).parents[1] / "standin"
 TOLERANCE = 0.05
 FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
 PACKED = "linear: 3 fp16, 11 fp8"
-GDN_FLAGS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLIT": "0"}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.02"]
+NO_INDUCTOR = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
+VOCABULARY = 1000
+ALL_LOGPROBS = f"--max-logprobs={VOCABULARY}"
+PROBE = "--worker-extension-cls=worker_probe.Probe"
+FUSIONS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLIT": "0"}
 
 
 def as_v100s(ranks, caches):
@@ -31,6 +40,7 @@ def as_v100s(ranks, caches):
         "STANDIN_RANKS": str(ranks),
         "VLLM_SM70_ANY_DEVICE": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_SERVER_DEV_MODE": "1",  # for `probe`
         "OMP_NUM_THREADS": "1",
         "TRITON_CACHE_DIR": str(caches.with_name("triton")),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
@@ -128,20 +138,62 @@ def image_distance(server, model, folder):
     return _distance([top], expected[-1:])
 
 
+def probe(server, name):
+    """Each rank's answer, from a server that was started with PROBE."""
+    return server.post("/collective_rpc", method=f"probe_{name}")["results"]
+
+
+def sampled(choices):
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    return tokens, [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
+
+
 def stream_digest(server):
-    """The SHA-256 of a seeded, sampled stream: its 256 tokens and their log-probabilities."""
+    """The SHA-256 of 256 seeded, sampled tokens, with the whole distribution behind each."""
     events = server.stream(
         "/v1/completions",
         prompt=random.Random(0).choices(range(900), k=100),
         max_tokens=256,
         temperature=1.0,
+        top_k=200,
+        top_p=0.95,
         seed=7,
+        ignore_eos=True,
+        logprobs=VOCABULARY,
+        return_token_ids=True,
+        return_tokens_as_token_ids=True,
+    )
+    choices = [event["choices"][0] for event in events]
+    tokens, _ = sampled(choices)
+    tops = [sorted(top.items()) for choice in choices for top in decode_tops(choice)]
+    assert len(tokens) == 256 and len(set(tokens)) > 50
+    assert [len(top) for top in tops] == [VOCABULARY] * 256
+    return hashlib.sha256(repr((tokens, tops)).encode()).hexdigest()
+
+
+def greedy(server, seed, new_tokens=48):
+    """The tokens and their log-probabilities."""
+    reply = server.post(
+        "/v1/completions",
+        prompt=random.Random(seed).choices(range(900), k=5 + 3 * seed),
+        max_tokens=new_tokens,
+        temperature=0,
         ignore_eos=True,
         logprobs=0,
         return_token_ids=True,
     )
-    choices = [event["choices"][0] for event in events]
-    tokens = [token for choice in choices for token in choice["token_ids"]]
-    values = [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
-    assert len(tokens) == len(values) == 256 and len(set(tokens)) > 50
-    return hashlib.sha256(repr((tokens, values)).encode()).hexdigest()
+    return sampled(reply["choices"])
+
+
+def metric(server, name):
+    """Its value for each set of labels."""
+    families = text_string_to_metric_families(
+        httpx.get(f"{server.url}/metrics", trust_env=False).text
+    )
+    return [s.value for family in families for s in family.samples if s.name == f"vllm:{name}"]
+
+
+def steps_by_accepted_drafts(server):
+    at_least = metric(server, "spec_decode_num_drafts_total")
+    at_least += metric(server, "spec_decode_num_accepted_tokens_per_pos_total")
+    return [more - fewer for more, fewer in itertools.pairwise([*at_least, 0])]

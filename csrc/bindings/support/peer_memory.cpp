@@ -5,8 +5,10 @@
 #include "bindings/support/device.h"
 
 struct PeerMemory::Region {
-  Mailbox inboxes[int(Lane::kCount)][kMaxRanks - 1][kPeerCells];
-  unsigned generations[int(Lane::kCount)][kPeerCells * kMaxRanks];
+  // The lanes' cells follow each other, and only the last lane is longer than kPeerCells.
+  static constexpr int kCells = int(Lane::kAllReduce) * kPeerCells + kAllReduceCells;
+  Mailbox inboxes[kMaxRanks - 1][kCells];
+  unsigned generations[kCells][kMaxRanks];
   PeerStatus status;
 };
 
@@ -33,10 +35,11 @@ void PeerMemory::connect(int peer, std::shared_ptr<void> memory) {
 
 PeerLinks PeerMemory::links(Lane lane, int tensor_device) const {
   if (tensor_device != device_) throw py::value_error("tensors must be on the channel's device");
+  const int first_cell = int(lane) * kPeerCells;
   const auto inbox = [&](int receiver, int sender) -> Mailbox* {
-    return region(receiver)->inboxes[int(lane)][sender - (sender > receiver)];
+    return region(receiver)->inboxes[sender - (sender > receiver)] + first_cell;
   };
-  PeerLinks links{{}, {}, region(rank_)->generations[int(lane)], {}, rank_, ranks_};
+  PeerLinks links{{}, {}, region(rank_)->generations[first_cell], {}, rank_, ranks_};
   for (int peer = 0; peer < ranks_; ++peer) {
     links.statuses[peer] = &region(peer)->status;
     if (peer == rank_) continue;

@@ -7,7 +7,7 @@
 #include "common/peer_links.h"
 
 // Each lane has mailboxes and counters of its own, so two lanes can run on two streams.
-enum class Lane { kHyperConnection, kSum2, kCount };
+enum class Lane { kHyperConnection, kSum2, kAllReduce };
 
 class PeerMemory {
  public:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -65,6 +66,19 @@ class OptionalTensor {
 
  private:
   std::optional<Tensor> tensor_;
+};
+
+// The tensors of a call that has too many to name.
+class TensorList {
+ public:
+  const Tensor& add(Tensor tensor) {
+    return *all_.emplace_back(&owned_.emplace_back(std::move(tensor)));
+  }
+  const std::vector<const Tensor*>& all() const { return all_; }
+
+ private:
+  std::deque<Tensor> owned_;
+  std::vector<const Tensor*> all_;
 };
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {

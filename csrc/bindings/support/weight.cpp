@@ -52,16 +52,21 @@ std::vector<const Tensor*> Weight::with(std::vector<const Tensor*> others) const
   return others;
 }
 
+const char* Weight::gemv_variant(bool is_normed) const {
+  return is_normed ? "_normed" : groups_ > kGemvMaxThreads ? "_long" : "";
+}
+
 int Weight::gemv_threads() const {
   const int passes = ceil_div(groups_, kGemvMaxThreads);
   return ceil_div(groups_, passes * kWarpSize) * kWarpSize;
 }
 
-int Weight::gemv_blocks(int resident_blocks) const {
-  // More blocks balance the SMs better, but each converts x anew, which weighs most on NVFP4.
-  const int blocks = resident_blocks * (format_ == "nvfp4" ? 1 : 3);
-  if (quads() <= blocks * kGemvMaxQuads) return std::min(quads(), blocks);
+int Weight::gemv_blocks(int resident_blocks, bool is_normed, int parts) const {
+  const int shares = quads() / parts;
+  // More blocks balance the SMs better, but each prepares x anew, which weighs most on NVFP4.
+  const int blocks = resident_blocks * (format_ == "nvfp4" || is_normed ? 1 : 3);
+  if (shares <= blocks * (kGemvMaxQuads / parts)) return std::min(shares, blocks);
   // Many waves in any case: short blocks keep the last one short.
-  constexpr int kQuadsPerShortBlock = 3;
-  return ceil_div(quads(), kQuadsPerShortBlock);
+  constexpr int kSharesPerShortBlock = 3;
+  return ceil_div(shares, kSharesPerShortBlock);
 }

@@ -26,8 +26,12 @@ class Weight {
 
   // From K alone, since it fixes the order of summation.
   int gemv_threads() const;
-  int gemv_blocks(int resident_blocks) const;
-  QuadShare share(int blocks) const { return {quads() / blocks, quads() % blocks}; }
+  const char* gemv_variant(bool is_normed) const;  // the suffix of the kernel's name
+  // An output takes `parts` rows.
+  int gemv_blocks(int resident_blocks, bool is_normed, int parts = 1) const;
+  QuadShare share(int blocks, int parts = 1) const {
+    return {quads() / parts / blocks, quads() / parts % blocks};
+  }
 
  private:
   std::string format_;

@@ -76,12 +76,23 @@ struct CopiedUnit {
     head = column / cache.head_size;
   }
 
+  __device__ __forceinline__ CopiedUnit(int k_or_v, int column, int head)
+      : k_or_v(k_or_v), token(0), column(column), head(head) {}
+
   template <class Cache>
   __device__ __forceinline__ auto* in(const PagedCache& cache, unsigned block, int offset) const {
     const int row = k_or_v * cache.block_size + offset;
     return reinterpret_cast<typename Cache::Unit*>(
         static_cast<typename Cache::Value*>(cache.values) + block * cache.block_stride +
         (row * cache.kv_heads * cache.head_size + column));
+  }
+
+  template <class Cache>
+  __device__ __forceinline__ void write(const PagedCache& cache, long long slot,
+                                        const uint4& halves) const {
+    if (slot < 0 || slot >= 1ll * cache.blocks * cache.block_size) return;  // pads a graph's batch
+    *in<Cache>(cache, unsigned(slot) / cache.block_size, unsigned(slot) % cache.block_size) =
+        Cache::encode(halves, cache, k_or_v, head);
   }
 };
 
@@ -94,10 +105,7 @@ __device__ __forceinline__ void write_cache(const CacheWriteArgs& args) {
       static_cast<const Bits16*>(unit.k_or_v ? args.sources[1] : args.sources[0]);
   const long long stride = unit.k_or_v ? args.source_strides[1] : args.source_strides[0];
   const uint4 halves = load_unit(source + unit.token * stride + unit.column, 0);
-  const long long slot = __ldg(args.slots + unit.token);
-  if (slot < 0 || slot >= 1ll * cache.blocks * cache.block_size) return;  // pads a graph's batch
-  *unit.in<Cache>(cache, unsigned(slot) / cache.block_size, unsigned(slot) % cache.block_size) =
-      Cache::encode(halves, cache, unit.k_or_v, unit.head);
+  unit.write<Cache>(cache, __ldg(args.slots + unit.token), halves);
 }
 
 template <class Cache>

@@ -1,6 +1,7 @@
 // Adds a row's splits in a fixed order, and divides by the sum of their weights.
 #pragma once
 
+#include "common/activations.cuh"
 #include "sm70/attention/cache.cuh"
 #include "sm70/attention/work.cuh"
 
@@ -39,6 +40,8 @@ __device__ __forceinline__ void merge(const DecodeArgs& args) {
   if (query >= sequence.queries) return;
   const int splits = split_count(args, sequence.seen_by(query), args.step_tokens);
   const int first = first_partial(args, sequence_index, query, head), quad = threadIdx.x % kQuads;
+  const size_t at = (size_t(sequence.first_query + query) * gridDim.x + blockIdx.x) * kQuads + quad;
+  const uint2 gates = args.gates ? __ldg(static_cast<const uint2*>(args.gates) + at) : uint2{};
 
   WeightedSum own;
 #pragma unroll 1
@@ -85,8 +88,10 @@ __device__ __forceinline__ void merge(const DecodeArgs& args) {
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) all.add(stats[other], sums[other][quad]);
   const float scale = splits ? divide_full(factor, all.total) : 0.0f;
-  const size_t row = size_t(sequence.first_query + query) * gridDim.x + blockIdx.x;
-  static_cast<uint2*>(args.out)[row * kQuads + quad] = {
-      Fp16::narrow(all.sum.x * scale, all.sum.y * scale),
-      Fp16::narrow(all.sum.z * scale, all.sum.w * scale)};
+  const auto pair = [&](float low, float high, unsigned gate_pair) {
+    const unsigned values = Fp16::narrow(low * scale, high * scale);
+    return args.gates ? gated_pair(values, gate_pair, false) : values;
+  };
+  static_cast<uint2*>(args.out)[at] = {pair(all.sum.x, all.sum.y, gates.x),
+                                       pair(all.sum.z, all.sum.w, gates.y)};
 }

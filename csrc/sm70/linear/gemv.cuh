@@ -5,9 +5,37 @@
 // the kernel that this is inlined into can change a bit.
 #pragma once
 
+#include "common/activations.cuh"
 #include "common/quads.cuh"
 #include "common/reductions.cuh"
+#include "common/stream_norm.cuh"
 #include "sm70/linear.h"
+
+template <bool kLong>
+struct StoredInput {
+  static constexpr bool kIsNormed = false, kTakesPasses = kLong;
+  const void* x;
+  const StreamNorm& unused;
+
+  __device__ __forceinline__ HalfGroup load(int group, int) const {
+    return HalfGroup::load(x, group);
+  }
+};
+
+// Apart, since the loop over passes costs a K that fits one pass 2 to 4% of its time.
+using PlainInput = StoredInput<false>;
+using LongInput = StoredInput<true>;
+
+// Every block norms x for itself while its first weights are on their way. K must fit one pass.
+struct NormedInput {
+  static constexpr bool kIsNormed = true, kTakesPasses = false;
+  const void* x;
+  const StreamNorm& norm;
+
+  __device__ __forceinline__ HalfGroup load(int group, int groups) const {
+    return NormedGroup(norm, 0, groups).apply(HalfGroup::early(x, group), blockIdx.x == 0);
+  }
+};
 
 template <class Quad>
 __device__ __forceinline__ float row_dot(const Quad& quad, int row,
@@ -22,58 +50,77 @@ __device__ __forceinline__ float row_dot(const Quad& quad, int row,
   return sum;
 }
 
-// Computes `count` quads from quad `first`, and calls store(row, value) for each real row.
-template <class Quad, class Store>
-__device__ __forceinline__ void gemv(const PackedWeight& weight, const void* x_values, int first,
+// Computes `count` quads of outputs from quad `first`, and calls store(output, value) for each real
+// one. An output takes one row, or with kParts == 2 a gate's row and an up row.
+template <class Quad, int kParts = 1, class Input, class Store>
+__device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& input, int first,
                                      int count, Store store) {
   constexpr int kMaxWarps = kGemvMaxThreads / kWarpSize;
-  __shared__ float partials[kMaxWarps][kGemvMaxQuads * kQuadRows];
-  const unsigned thread = threadIdx.x, lane = thread % kWarpSize, warp = thread / kWarpSize;
-  const int row = first * kQuadRows + thread;
+  __shared__ float partials[kGemvMaxQuads][kGemvMaxThreads];
+  __shared__ float row_scales[kGemvMaxQuads * kQuadRows];
+  const unsigned thread = threadIdx.x, lane = thread % kWarpSize, steps = count * kParts;
+  const int outputs = unsigned(weight.rows) / kParts, part_quads = unsigned(outputs) / kQuadRows;
+  const auto quad_of = [&](unsigned step) {
+    return first + step / kParts + step % kParts * part_quads;
+  };
   float row_scale = 0.0f;
-  __builtin_assume(weight.groups > 0 && count > 0);
+  __builtin_assume(weight.groups > 0 && steps > 0);
 
+  int pass_start = 0;
 #pragma unroll 1
-  for (int pass_start = 0; pass_start < weight.groups; pass_start += blockDim.x) {
+  do {
     // Threads past the end of K reread the last group and multiply it by zero.
     const bool live = pass_start + thread < weight.groups;
-    const int group = live ? pass_start + thread : weight.groups - 1;
+    const int group = min(pass_start + thread, weight.groups - 1);
+    constexpr bool kFitsBesideNorm = sizeof(Quad) < sizeof(Fp16Quad) || !Input::kIsNormed;
     Quad quad;
-    quad.load(weight, first, group);
-    const HalfGroup x_group = HalfGroup::load(x_values, group);
+    if (kFitsBesideNorm) quad.load(weight, first, group);
     // With the first weights: before the loop or after it, this would be a trip to DRAM of its own.
-    if (pass_start + thread < count * kQuadRows) {
-      row_scale = load_streaming(weight.row_scales + min(row, weight.rows - 1));
+    if (pass_start + thread < steps * kQuadRows) {
+      const int row = quad_of(thread / kQuadRows) * kQuadRows + thread % kQuadRows;
+      row_scale = stream_early(weight.row_scales + min(row, weight.rows - 1));
     }
+    const HalfGroup x_group = input.load(group, weight.groups);
+    if (!kFitsBesideNorm) quad.load(weight, first, group);
     float2 x[HalfGroup::kPairs];
 #pragma unroll
     for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(live ? x_group.pair(i) : 0u);
 
 #pragma unroll 1
-    for (int step = 0; step < count; ++step) {
+    for (unsigned step = 0; step < steps; ++step) {
       const float dots[] = {row_dot(quad, 0, x), row_dot(quad, 1, x), row_dot(quad, 2, x),
                             row_dot(quad, 3, x)};
       // Into the same registers: more resident warps hide latency better than a second buffer.
-      if (step + 1 < count) quad.load(weight, first + step + 1, group);
-      const float sum = butterfly_sum<4>(scatter_sums<8>(dots, lane));
-      float& partial = partials[warp][step * kQuadRows + lane / 8];
-      if (lane % 8 == 0) partial = pass_start == 0 ? sum : partial + sum;
+      if (step + 1 < steps) quad.load(weight, quad_of(step + 1), group);
+      const float earlier = pass_start ? partials[step][thread] : 0.0f;
+      partials[step][thread] = earlier + scatter_sums<8>(dots, lane);
     }
-  }
+    pass_start += blockDim.x;
+  } while (Input::kTakesPasses && pass_start < weight.groups);
+  if (thread < steps * kQuadRows) row_scales[thread] = row_scale * Quad::kUndo;
   __syncthreads();
 
-  if (thread >= count * kQuadRows || row >= weight.rows) return;
-  float sum = 0.0f;
+  // A warp finishes a quad of outputs, eight lanes to each.
+#pragma unroll 1
+  for (unsigned own = thread / kWarpSize; own < count; own += blockDim.x / kWarpSize) {
+    const auto finish = [&](int step) {
+      float sum = partials[step][lane];
 #pragma unroll
-  for (int other = 0; other < kMaxWarps; ++other) {
-    if (other * kWarpSize < blockDim.x) sum += partials[other][thread];
+      for (int warp = 1; warp < kMaxWarps; ++warp) {
+        if (warp * kWarpSize < blockDim.x) sum += partials[step][warp * kWarpSize + lane];
+      }
+      return __float2half(butterfly_sum<4>(sum) * row_scales[step * kQuadRows + lane / 8]);
+    };
+    __half value = finish(own * kParts);
+    if constexpr (kParts == 2) value = gated_value(finish(own * kParts + 1), value, true);
+    const int output = (first + own) * kQuadRows + lane / 8;
+    if (lane % 8 == 0 && output < outputs) store(output, value);
   }
-  store(row, __float2half(sum * Quad::kUndo * row_scale));
 }
 
-template <class Quad, class Store>
-__device__ __forceinline__ void gemv_share(const PackedWeight& weight, const void* x,
+template <class Quad, int kParts = 1, class Input, class Store>
+__device__ __forceinline__ void gemv_share(const PackedWeight& weight, const Input& input,
                                            const QuadShare& share, int block, Store store) {
-  gemv<Quad>(weight, x, block * share.base + min(block, share.extra),
-             share.base + (block < share.extra), store);
+  gemv<Quad, kParts>(weight, input, block * share.base + min(block, share.extra),
+                     share.base + (block < share.extra), store);
 }

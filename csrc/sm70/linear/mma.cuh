@@ -1,11 +1,12 @@
 // A small batch times a packed weight, on Volta's tensor cores.
 //
-// A block owns 32 outputs. The eight lanes of a quad pair hold its eight quads and eight tokens,
+// A block owns 32 rows. The eight lanes of a quad pair hold its eight quads and eight tokens,
 // and the warp's four quad pairs take four consecutive groups, so loads are coalesced and decode
 // straight into operands. Warps split K and are added in order: a token's bits depend neither on
 // the batch size nor on its place in the batch.
 #pragma once
 
+#include "common/activations.cuh"
 #include "common/quads.cuh"
 #include "common/reductions.cuh"
 #include "sm70/linear.h"
@@ -61,66 +62,119 @@ __device__ __forceinline__ void add_scaled_products(float (&sums)[kTiles][kQuadR
   }
 }
 
-template <class Quad, int kTiles>
-__device__ __forceinline__ void mma_linear(const MmaArgs& args) {
-  constexpr int kQuadPairs = 4, kGroupsPerStep = kMmaWarps * kQuadPairs;
-  static_assert(kMmaWarps == kMmaTokens && kMmaRows == kWarpSize, "a warp writes one token");
-  __shared__ float partials[kMmaWarps][kTiles * kMmaTokens][kMmaRows + 1];
-  const PackedWeight& weight = args.weight;
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const int quad_pair = lane / 4 % kQuadPairs, member = lane % 4 + lane / 16 * 4;
-  const int first_token = blockIdx.x * kTiles * kMmaTokens, first_row = blockIdx.y * kMmaRows;
+constexpr int kQuadPairs = 4, kGroupsPerStep = kMmaWarps * kQuadPairs;
+static_assert(kMmaWarps == kMmaTokens && kMmaRows == kWarpSize, "a warp writes one token");
 
-  // Lanes past an edge reread the last quad, token or group; their products are dropped or zero.
-  const int quad_index = min(first_row / kQuadRows + member, (weight.rows - 1) / kQuadRows);
-  const int last_group = weight.groups - 1;
-  float sums[kTiles][kQuadRows][8] = {};
-  Quad next;
-  next.load(weight, quad_index, min(warp * kQuadPairs + quad_pair, last_group));
+template <int kTiles>
+using MmaPartials = float[kMmaWarps][kTiles * kMmaTokens][kMmaRows + 1];
 
-#pragma unroll 1
-  for (int start = warp * kQuadPairs; start < weight.groups; start += kGroupsPerStep) {
+// A thread's place in one block of rows. In a gated product, 16 are the gate's and 16 are up rows.
+// Lanes past an edge reread the last quad, token or group; their products are dropped or zero.
+struct MmaLane {
+  const PackedWeight& weight;
+  const void* x;
+  int tokens;
+  bool gated;
+  int block;
+  int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  int quad_pair = lane / 4 % kQuadPairs, member = lane % 4 + lane / 16 * 4;
+  int quad_index = row(member * kQuadRows) / kQuadRows;
+
+  __device__ __forceinline__ int outputs() const { return weight.rows >> gated; }
+  __device__ __forceinline__ int output(int in_block) const {
+    return block * (kMmaRows >> gated) + in_block % (kMmaRows >> gated);
+  }
+  __device__ __forceinline__ int row(int in_block) const {
+    return min(output(in_block), outputs() - 1) + (gated && in_block >= 16 ? outputs() : 0);
+  }
+
+  // `start` is the first of the warp's four groups.
+  template <class Quad>
+  __device__ __forceinline__ void load(Quad& quad, int start) const {
+    quad.load(weight, quad_index, min(start + quad_pair, weight.groups - 1));
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void load(HalfGroup (&values)[kTiles], int first_token,
+                                       int start) const {
     const int group = start + quad_pair;
-    HalfGroup x[kTiles] = {};
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const int token = min(first_token + tile * kMmaTokens + member, args.tokens - 1);
-      if (group <= last_group) x[tile] = HalfGroup::load(args.x, token * weight.groups + group);
+      const int token = min(first_token + tile * kMmaTokens + member, tokens - 1);
+      values[tile] = {};
+      if (group < weight.groups) values[tile] = HalfGroup::load(x, token * weight.groups + group);
     }
-    const Quad quad = next;
-    if (start + kGroupsPerStep < weight.groups) {
-      next.load(weight, quad_index, min(group + kGroupsPerStep, last_group));
-    }
+  }
+
+  template <class Quad, int kTiles>
+  __device__ __forceinline__ void add(float (&sums)[kTiles][kQuadRows][8],
+                                      const HalfGroup (&values)[kTiles], const Quad& quad) const {
     if constexpr (Quad::kHasBlockScale) {
-      add_scaled_products(sums, x, quad, lane);
+      add_scaled_products(sums, values, quad, lane);
     } else {
-      add_products(sums, x, quad);
+      add_products(sums, values, quad);
     }
   }
 
-  const int row = first_row + lane;
-  const float row_scale = load_streaming(weight.row_scales + min(row, weight.rows - 1));
+  template <int kTiles>
+  __device__ __forceinline__ void leave(MmaPartials<kTiles>& partials,
+                                        const float (&sums)[kTiles][kQuadRows][8]) const {
 #pragma unroll
-  for (int tile = 0; tile < kTiles; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int token = token_of_sum(i, lane), quad = quad_of_sum(i, lane);
-      const auto& rows = sums[tile];
-      partials[warp][tile * kMmaTokens + token][quad * kQuadRows + quad_pair] =
-          scatter_sums<4>({rows[0][i], rows[1][i], rows[2][i], rows[3][i]}, lane);
+      for (int i = 0; i < 8; ++i) {
+        const int token = token_of_sum(i, lane), quad = quad_of_sum(i, lane);
+        const auto& rows = sums[tile];
+        partials[warp][tile * kMmaTokens + token][quad * kQuadRows + quad_pair] =
+            scatter_sums<4>({rows[0][i], rows[1][i], rows[2][i], rows[3][i]}, lane);
+      }
     }
   }
+
+  __device__ __forceinline__ float row_scale() const {
+    return load_streaming(weight.row_scales + row(lane));
+  }
+
+  // Each lane has the scaled sum of its row.
+  template <class Store>
+  __device__ __forceinline__ void finish(int token, float sum, Store store) const {
+    __half value = __float2half(sum);
+    if (gated) value = gated_value(__shfl_xor_sync(kAllLanes, value, 16), value, true);
+    if (token < tokens && lane < kMmaRows >> gated && output(lane) < outputs()) {
+      store(token, output(lane), value);
+    }
+  }
+};
+
+// Up to 16 tokens: each warp takes its slice of K straight from memory.
+template <class Quad, int kTiles, bool kLoadsAhead = true, class Store>
+__device__ __forceinline__ void mma_narrow(const MmaLane& at, MmaPartials<kTiles>& partials,
+                                           Store store) {
+  float sums[kTiles][kQuadRows][8] = {};
+  Quad next;
+  if (kLoadsAhead) at.load(next, at.warp * kQuadPairs);
+
+#pragma unroll 1
+  for (int start = at.warp * kQuadPairs; start < at.weight.groups; start += kGroupsPerStep) {
+    HalfGroup x[kTiles];
+    at.load(x, 0, start);
+    if (!kLoadsAhead) at.load(next, start);
+    const Quad quad = next;
+    if (kLoadsAhead && start + kGroupsPerStep < at.weight.groups) {
+      at.load(next, start + kGroupsPerStep);
+    }
+    at.add(sums, x, quad);
+  }
+
+  const float row_scale = at.row_scale();
+  at.leave(partials, sums);
   __syncthreads();
-
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
-    const int token = tile * kMmaTokens + warp;
+    const int token = tile * kMmaTokens + at.warp;
     float sum = 0.0f;
 #pragma unroll
-    for (int other = 0; other < kMmaWarps; ++other) sum += partials[other][token][lane];
-    if (row < weight.rows && first_token + token < args.tokens) {
-      static_cast<__half*>(args.out)[size_t(first_token + token) * weight.rows + row] =
-          __float2half(sum * Quad::kScaledUndo * row_scale);
-    }
+    for (int slice = 0; slice < kMmaWarps; ++slice) sum += partials[slice][token][at.lane];
+    at.finish(token, sum * Quad::kScaledUndo * row_scale, store);
   }
 }

@@ -64,7 +64,8 @@ def admit_worker(vllm_config: Any) -> torch.device:
     device = torch.device("cuda", torch.cuda.current_device())
     if is_volta():
         require_volta_assembler()
-        if vllm_config.cache_config.cache_dtype.startswith("fp8") and not envs.ATTENTION.is_on():
+        has_fp8_cache = vllm_config.cache_config.cache_dtype.startswith("fp8")
+        if has_fp8_cache and not envs.requested_routes().attention:
             raise fp8_cache_refusal(f"{envs.ATTENTION.name} is off")
     elif not envs.ANY_DEVICE.is_on():
         raise SetupError(

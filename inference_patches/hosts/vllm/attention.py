@@ -96,9 +96,7 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
             return
         tokens = min(len(slot_mapping), len(key))  # either may be padded
-        attention.write(
-            _paged(layer, kv_cache), key[:tokens], value[:tokens], slot_mapping[:tokens]
-        )
+        attention.write(paged(layer, kv_cache), key[:tokens], value[:tokens], slot_mapping[:tokens])
 
     def forward(
         self,
@@ -115,21 +113,36 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, **scales
             )
-        if (step := attn_metadata) is None:
-            # vLLM is measuring the memory that a step takes.
-            query.new_empty(attention.prefill_scratch_bytes(self.head_size), dtype=torch.uint8)
-            return output.zero_()
-        cache = _paged(layer, kv_cache)
+        if attn_metadata is None:
+            return self.rehearse(output)
+        self.attend(output, query, paged(layer, kv_cache), attn_metadata)
+        return output
+
+    def rehearse(self, output: torch.Tensor) -> torch.Tensor:
+        """While vLLM measures the memory that a step takes."""
+        output.new_empty(attention.prefill_scratch_bytes(self.head_size), dtype=torch.uint8)
+        return output.zero_()
+
+    def attend(
+        self,
+        output: torch.Tensor,
+        query: torch.Tensor,
+        cache: attention.PagedCache,
+        step: Any,
+        gates: torch.Tensor | None = None,
+    ) -> None:
+        """Only decode takes `gates`."""
         if step.decode_queries:
             sequences = len(step.seq_lens)
             batch = attention.Batch(
                 step.query_start_loc[: sequences + 1], step.seq_lens, step.block_table[:sequences]
             )
-            attention.decode_into(output, query, cache, batch, self.scale, step.decode_queries)
+            attention.decode_into(
+                output, query, cache, batch, self.scale, step.decode_queries, gates
+            )
         for sequence, tokens, length in step.prefills:
             table = step.block_table[sequence]
             attention.prefill_into(output[tokens], query[tokens], cache, table, length, self.scale)
-        return output
 
 
 class VoltaBackend(triton_attn.TritonAttentionBackend):
@@ -142,7 +155,7 @@ class VoltaBackend(triton_attn.TritonAttentionBackend):
         return VoltaBuilder
 
 
-def _paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
+def paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
     return attention.PagedCache(
         kv_cache, layer._k_scale.data.view(-1), layer._v_scale.data.view(-1)
     )

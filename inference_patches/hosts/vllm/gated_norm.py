@@ -21,12 +21,9 @@ def host_norm(
     return out
 
 
-def one_pass_refusal(
-    x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, activation: str
-) -> str | None:
-    if x.is_cuda and layernorm_guard.calc_rows_per_block(len(x), x.device) != 1:
-        return "the host sums this many rows in another order"
-    return gated_norm.refusal(x, z, weight, activation)
+def has_our_order(x: torch.Tensor) -> bool:
+    """From some number of rows on, the host sums each in another order."""
+    return not x.is_cuda or layernorm_guard.calc_rows_per_block(len(x), x.device) == 1
 
 
 def _run(
@@ -36,14 +33,16 @@ def _run(
     eps: float,
     activation: str,
     one_pass: bool,
+    keeps_order: bool = False,
 ) -> torch.Tensor:
-    admitted = one_pass and one_pass_refusal(x, z, weight, activation) is None
+    is_wanted = one_pass if has_our_order(x) else keeps_order
+    admitted = is_wanted and gated_norm.refusal(x, z, weight, activation) is None
     return (gated_norm.gated_norm if admitted else host_norm)(x, z, weight, eps, activation)
 
 
 routed_norm = library.define(
-    "vllm_gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation, bool one_pass)"
-    " -> Tensor",
+    "vllm_gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation, bool one_pass,"
+    " bool keeps_order=False) -> Tensor",
     _run,
     library.allocate_like_first,
 )
@@ -59,13 +58,14 @@ def replacement_refusal(norm: Any) -> str | None:
 
 
 class RoutedNorm(torch.nn.Module):
-    def __init__(self, norm: RMSNormGated, one_pass: bool) -> None:
+    def __init__(self, norm: RMSNormGated, one_pass: bool, keeps_order: bool) -> None:
+        """With `keeps_order`, a row has the same bits among any number of rows."""
         super().__init__()
         self.weight, self.eps, self.activation = norm.weight, norm.eps, norm.activation
-        self.one_pass = one_pass
-        if one_pass:
+        self.choices = one_pass, keeps_order
+        if any(self.choices):
             gated_norm.prepare(self.weight.device)
 
     def forward(self, x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = routed_norm(x, z, self.weight, self.eps, self.activation, self.one_pass)
+        out: torch.Tensor = routed_norm(x, z, self.weight, self.eps, self.activation, *self.choices)
         return out

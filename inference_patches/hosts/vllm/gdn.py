@@ -1,67 +1,75 @@
-"""vLLM's GDN layer with our projections, prefill and norm around its own decode step."""
+"""vLLM's GDN layer, with whichever of its projections, recurrence and norm the flags make ours."""
 
 import functools
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.gdn_linear_attn import GatedDeltaNetAttention
 
 from inference_patches.envs import Routes
+from inference_patches.hosts.vllm import admission
 from inference_patches.hosts.vllm.gated_norm import RoutedNorm, replacement_refusal
-from inference_patches.hosts.vllm.gdn_prefill import RecurrentPrefill
-from inference_patches.hosts.vllm.linear import Fp16Method, PackedMethod, packed_weight
-from inference_patches.ops import gated_norm, gdn_prefill, gdn_projection
+from inference_patches.hosts.vllm.gdn_backend import VoltaGdnBackend
+from inference_patches.hosts.vllm.linear import Fp16Method, is_packed, is_unquantized, packed_weight
+from inference_patches.ops import gated_norm, gdn_core, gdn_projection
 
 _FLAG_OFF = "its flag is off"
-_SPECULATION = "speculation keeps several states per request"
-
-
-def _is_packed(layer: Any) -> bool:
-    return isinstance(layer.quant_method, PackedMethod)
 
 
 class RoutedGatedDeltaNet(GatedDeltaNetAttention):
-    norm: torch.nn.Module
+    norm: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.has_lora = get_current_vllm_config().lora_config is not None
         self.qkv_width = self.conv_dim // self.tp_size
-        self.fused_projection = False
-        ba = self.in_proj_ba
+        self.fused_projection = self.has_our_core = False
         qkv = getattr(self, "in_proj_qkvz", None) or self.in_proj_qkv  # LoRA keeps z apart
-        if _is_packed(qkv) and type(ba.quant_method) is UnquantizedLinearMethod:
-            ba.quant_method = Fp16Method()
+        if is_packed(qkv) and is_unquantized(self.in_proj_ba):
+            self.in_proj_ba.quant_method = Fp16Method()
 
-    def choose_routes(self, routes: Routes) -> None:
+    def choose_routes(self, routes: Routes, in_our_decoder: bool) -> None:
         """Once the weights are loaded. `routes_taken` is what the route report prints."""
         self.routes_taken = {
-            "gated norm": self._choose_norm(routes),
+            "gated norm": self._choose_norm(routes, in_our_decoder),
             "GDN projection": self._choose_projection(routes),
-            "GDN prefill": self._choose_prefill(routes),
+            "GDN recurrence": self._choose_core(routes),
         }
 
-    def _choose_prefill(self, routes: Routes) -> str:
-        reason = gdn_prefill.refusal(self.model_config.dtype, self.head_k_dim, self.head_v_dim)
-        if reason := reason if routes.attention else _FLAG_OFF:
+    def _core_weights(self) -> gdn_core.Layer:
+        return gdn_core.Layer(self.conv1d.weight.data[:, 0], self.A_log.data, self.dt_bias.data)
+
+    def core_refusal(self) -> str | None:
+        if self.activation not in ("silu", "swish"):
+            return f"the convolution's activation is {self.activation}, not SiLU"
+        sizes = self.head_k_dim, self.head_v_dim
+        return gdn_core.refusal(self._core_weights(), self.get_state_dtype(), *sizes)
+
+    def _choose_core(self, routes: Routes) -> str:
+        reason = self.core_refusal() if routes.attention else _FLAG_OFF
+        # The reference platform has no other, flag or not.
+        self.has_our_core = reason is None or not admission.has_gpu()
+        if reason:
             return f"host ({reason})"
-        gdn_prefill.prepare(self.A_log.device)
-        self.chunk_gated_delta_rule = RecurrentPrefill()
+        gdn_core.prepare(self.A_log.device)
         return "Volta"
 
-    def _projection_refusal(self) -> str | None:
-        if self.num_spec:
-            return _SPECULATION
+    def layout_refusal(self) -> str | None:
         if self.has_lora:
             return "LoRA is on"
         if self.gqa_interleaved_layout or not hasattr(self, "in_proj_qkvz"):
             return "the rows are not ordered q, k, v, z"
-        layers = (self.in_proj_qkvz, self.in_proj_ba)
-        if any(layer.bias is not None for layer in layers):
+        if any(layer.bias is not None for layer in (self.in_proj_qkvz, self.in_proj_ba)):
             return "a projection has a bias"
-        if not all(map(_is_packed, layers)):
+        return None
+
+    def _projection_refusal(self) -> str | None:
+        if reason := self.layout_refusal():
+            return reason
+        layers = (self.in_proj_qkvz, self.in_proj_ba)
+        if not all(map(is_packed, layers)):
             return "the projections are not packed"
         qkvz, ba = map(packed_weight, layers)
         return gdn_projection.weight_refusal(qkvz, ba, self.qkv_width)
@@ -74,18 +82,34 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
         gdn_projection.prepare(self.in_proj_qkvz.weight.device)
         return "fused"
 
-    def _choose_norm(self, routes: Routes) -> str:
-        norm: Any = self.norm
-        if reason := replacement_refusal(norm):
+    def norm_refusal(self) -> str | None:
+        norm = self.norm
+        return replacement_refusal(norm) or gated_norm.weight_refusal(norm.weight, norm.activation)
+
+    def _choose_norm(self, routes: Routes, in_our_decoder: bool) -> str:
+        if reason := replacement_refusal(self.norm):
             return f"host ({reason})"
-        if not routes.one_pass_norm:
-            reason = _FLAG_OFF
-        elif self.num_spec:
-            reason = _SPECULATION
-        else:
-            reason = gated_norm.weight_refusal(norm.weight, norm.activation)
-        self.norm = RoutedNorm(norm, one_pass=reason is None)
+        reason = self.norm_refusal() if routes.one_pass_norm else _FLAG_OFF
+        self.norm = RoutedNorm(self.norm, one_pass=reason is None, keeps_order=in_our_decoder)
         return f"unfused ({reason})" if reason else "one-pass"
+
+    def get_attn_backend(self) -> Any:
+        return VoltaGdnBackend if self.has_our_core else super().get_attn_backend()
+
+    def core_arguments(self) -> tuple[gdn_core.Batch, gdn_core.Cache, gdn_core.Layer] | None:
+        """None while vLLM only measures memory, or captures the pieces between such calls."""
+        if (steps := get_forward_context().attn_metadata) is None:
+            return None
+        return steps[self.prefix].batch, gdn_core.Cache(*self.kv_cache), self._core_weights()
+
+    def _forward_core(
+        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
+    ) -> None:
+        if not self.has_our_core:
+            super()._forward_core(mixed_qkv, b, a, core_attn_out)
+        elif arguments := self.core_arguments():
+            tokens = gdn_core.Tokens(mixed_qkv, b.contiguous(), a.contiguous())
+            gdn_core.advance_into(core_attn_out.flatten(1), tokens, *arguments)
 
     def forward(self, hidden_states: torch.Tensor, output: torch.Tensor) -> None:
         if not self.fused_projection:
@@ -97,7 +121,7 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
             packed_weight(self.in_proj_ba),
             self.qkv_width,
         )
-        # Zeros, because the recurrence leaves the rows that pad a graph's batch unwritten.
+        # Zeros, because the host's recurrence leaves the rows that pad a graph's batch unwritten.
         heads = zeros.unflatten(1, (-1, self.head_v_dim))
         torch.ops.vllm.gdn_attention_core(qkv, b, a, heads, self.prefix)
         normed = self.norm(heads.flatten(0, 1), z.view(-1, self.head_v_dim))

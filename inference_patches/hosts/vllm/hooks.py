@@ -26,9 +26,11 @@ def install(routes: Routes) -> None:
         "gated_norm": routes.one_pass_norm,
         "gdn_projection": routes.fused_projection,
         "attention": routes.attention,
-        "gdn_prefill": routes.attention,
+        "gdn_core": routes.attention,
+        **dict.fromkeys(("stream_norm", "gated_product", "rotary"), routes.decoder),
+        **dict.fromkeys(("all_reduce", "truncation"), routes.decoder),
         "hc": routes.hyper_connection,
-        "sum2": routes.hyper_connection,
+        "sum2": routes.hyper_connection or routes.decoder,
     }
     for operator in filter(needed.get, needed):
         native.require(operator)

@@ -67,12 +67,13 @@ def _chosen(flag: envs.Flag, default: bool) -> bool:
 
 def _route_flags() -> dict[envs.Flag, bool]:
     linear, norm = _chosen(envs.QUANT_LINEAR, True), _chosen(envs.GDN_RMSNORM_ONEPASS, True)
-    return {
+    flags = {
         envs.QUANT_LINEAR: linear,
         envs.GDN_RMSNORM_ONEPASS: norm,
         envs.GDN_QPN8_BA_SPLIT: _chosen(envs.GDN_QPN8_BA_SPLIT, linear and norm),
         envs.ATTENTION: _chosen(envs.ATTENTION, True),
     }
+    return flags | {envs.DECODE_FUSED: _chosen(envs.DECODE_FUSED, all(flags.values()))}
 
 
 def routes() -> envs.Routes:

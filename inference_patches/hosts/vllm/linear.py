@@ -8,14 +8,16 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
+    UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
 from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.formats import stored_linear
-from inference_patches.formats.packed import QUAD, PackedWeight
+from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
 
@@ -76,6 +78,20 @@ class Fp16Method(PackedMethod):
         stored = {"weight": layer.weight.data}
         stored_linear.check(layer.prefix, stored)
         self.install(layer, stored_linear.pack(stored))
+
+
+def is_packed(layer: Any) -> bool:
+    return isinstance(layer.quant_method, PackedMethod)
+
+
+def is_unquantized(layer: Any) -> bool:
+    return type(layer.quant_method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
+
+
+def adopt(layer: Any) -> None:
+    """Run a loaded 16-bit layer on our kernels, from the memory that it has."""
+    layer.quant_method = PackedMethod()
+    layer.quant_method.install(layer, pack_fp16(layer.weight.data, in_place=True))
 
 
 @register_weight_loader_v2_supported_method

@@ -23,6 +23,12 @@ def tensor_parallel_channel() -> PeerChannel | str:
     return _outcomes[group]
 
 
+def open_channel() -> PeerChannel | None:
+    """The tensor-parallel ranks' channel, if they have opened one."""
+    outcome = _outcomes.get(get_tp_group().cpu_group)
+    return outcome if isinstance(outcome, PeerChannel) else None
+
+
 def _channels() -> list[PeerChannel]:
     return [outcome for outcome in _outcomes.values() if isinstance(outcome, PeerChannel)]
 

@@ -9,7 +9,7 @@ import torch
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.hosts.vllm import HC_VERSION, installed_version
 from inference_patches.ops.attention import Batch, PagedCache
-from inference_patches.ops.gdn_prefill import Tokens
+from inference_patches.ops.gdn_core import Tokens
 from inference_patches.ops.hc import Inputs, Mix
 
 # Makes stock vLLM run FP8 and NVFP4 weight-only on Marlin, even where the card has better.
@@ -72,6 +72,13 @@ def routed_norm() -> Callable[..., torch.Tensor]:
     return routed_norm
 
 
+def truncation() -> Callable[..., torch.Tensor]:
+    """Top-k and top-p as vLLM applies them to fewer than eight rows: (logits, k, p)."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return apply_top_k_top_p_pytorch
+
+
 def volta_triton_attention(
     queries: torch.Tensor, cache: PagedCache, batch: Batch, scale: float
 ) -> Callable[[], object]:
@@ -108,20 +115,22 @@ def volta_triton_attention(
     )
 
 
-def volta_triton_gdn_prefill(
-    tokens: Tokens, starts: torch.Tensor, states: torch.Tensor
-) -> Callable[[], object]:
-    """A call of vLLM's chunked Triton kernels, in the variants that a V100 gets."""
+def volta_triton_gdn_prefill(tokens: Tokens, states: torch.Tensor) -> Callable[[], object]:
+    """A call of vLLM's chunked Triton kernels on one sequence, in the variants that a V100 gets."""
     from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
 
     from inference_patches.hosts.vllm import tuning
 
     tuning.pin_gdn_prefill()
+    both, values = tokens.qkv.unflatten(1, (-1, states.shape[3])).tensor_split(
+        [-states.shape[1]], 1
+    )
+    inputs = *both.chunk(2, dim=1), values, -tokens.a.float().sigmoid(), tokens.b.sigmoid()
     return functools.partial(
         chunk_gated_delta_rule,
-        *(tensor[None] for tensor in tokens),
+        *(tensor[None].contiguous() for tensor in inputs),
         initial_state=states,
         output_final_state=True,
-        cu_seqlens=starts,
+        cu_seqlens=torch.tensor([0, len(values)], dtype=torch.int32, device=states.device),
         use_qk_l2norm_in_kernel=True,
     )

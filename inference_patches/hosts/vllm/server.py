@@ -80,19 +80,21 @@ class Server:
         errors = dict.fromkeys(re.findall(r"\w*(?:Error|Exception): .*", self.log()))
         raise SetupError("The server did not start:\n" + ("\n".join(errors) or self.log()[-2000:]))
 
-    def _send(self, path: str, body: Mapping[str, Any]) -> requests.Response:
+    def send(self, path: str, **body: Any) -> requests.Response:
         reply = self._session.post(self.url + path, json=body, stream=True, timeout=_REPLY_SECONDS)
         if not reply.ok:
             raise SetupError(f"The server answered {reply.status_code}: {reply.text}")
         return reply
 
     def post(self, path: str, **body: Any) -> Any:
-        return self._send(path, body).json()
+        return self.send(path, **body).json()
 
     def stream(self, path: str, **body: Any) -> Iterator[Any]:
-        for line in self._send(path, body | {"stream": True}).iter_lines():
-            if line.startswith(b"data: {"):
-                yield json.loads(line.removeprefix(b"data: "))
+        """Closing the iterator early hangs up, which cancels the request."""
+        with self.send(path, **body, stream=True) as reply:
+            for line in reply.iter_lines():
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
 
     def timed_completion(self, new_tokens: int, **body: Any) -> list[tuple[float, Any]]:
         """Streams exactly `new_tokens` tokens. Returns each event's time of arrival and choice."""

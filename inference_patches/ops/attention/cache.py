@@ -28,18 +28,14 @@ class PagedCache(NamedTuple):
         return torch.stack((self.k_scales, self.v_scales))[..., None]
 
 
-def as_rows(heads: torch.Tensor) -> torch.Tensor:
-    """[token, head, size] as the kernels read it: any stride between tokens, if it is aligned."""
-    is_readable = devices.is_aligned(heads[0]) and heads.stride(0) % 8 == 0
-    return heads if is_readable else heads.clone(memory_format=torch.contiguous_format)
-
-
 def write(cache: PagedCache, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> None:
     """A slot is block * block size + token in block. A negative one is skipped."""
     if not len(slots):
         return
     if keys.is_cuda:
-        devices.launch("attention.write", keys.device, cache, as_rows(keys), as_rows(values), slots)
+        devices.launch(
+            "attention.write", keys.device, cache, devices.rows(keys), devices.rows(values), slots
+        )
         return
     new, slots = torch.stack((keys, values), dim=1)[slots >= 0], slots[slots >= 0]
     if cache.is_e4m3:

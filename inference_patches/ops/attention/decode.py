@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from inference_patches.ops.attention.cache import PagedCache, as_rows, read
+from inference_patches.ops import gated_product
+from inference_patches.ops.attention.cache import PagedCache, read
 from inference_patches.runtime import devices, workspace
 
 
@@ -30,11 +31,15 @@ def decode_into(
     batch: Batch,
     scale: float,
     max_queries: int,
+    gates: torch.Tensor | None = None,
 ) -> None:
-    """Both are [token, head, size]. Rows of a sequence with over `max_queries` are left alone."""
+    """All are [token, head, size]. Rows of a sequence with over `max_queries` are left alone.
+
+    The sigmoid of `gates` multiplies the result, with the bits of a gated product behind it.
+    """
     if out.is_cuda:
         scratch = workspace.get(out.device).view(torch.float32)
-        arguments = cache, as_rows(queries), *batch, max_queries, scale, out, scratch
+        arguments = cache, devices.rows(queries), *batch, max_queries, scale, gates, out, scratch
         devices.launch("attention.decode", out.device, *arguments)
         return
     bounds = itertools.pairwise(batch.starts.tolist())
@@ -44,3 +49,5 @@ def decode_into(
         for row in range(start, stop if stop - start <= max_queries else start):
             context = read(cache, table, 0, max(0, length - (stop - 1 - row)))
             out[row] = _reference(queries[row], context, scale)
+            if gates is not None:
+                gated_product.product_into(out[row], out[row], gates[row], silu=False)

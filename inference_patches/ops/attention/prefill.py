@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from inference_patches.ops.attention.cache import PagedCache, as_rows, gather_into
-from inference_patches.runtime import workspace
+from inference_patches.ops.attention.cache import PagedCache, gather_into
+from inference_patches.runtime import devices, workspace
 
 MAX_ROWS = 16384  # queries times heads in one call, which bounds every temporary
 MIN_PIECE_TOKENS = 256
@@ -107,7 +107,7 @@ def prefill_into(
     """Both are [token, head, size]. The cache holds `length` tokens, the queries' own last."""
     step, kv_heads = max(1, MAX_ROWS // queries.shape[1]), cache.values.shape[3]
     length -= len(queries)
-    for target, part in zip(out.split(step), as_rows(queries).split(step), strict=True):
+    for target, part in zip(out.split(step), devices.rows(queries).split(step), strict=True):
         length += len(part)
         partials = _partials(part.unflatten(1, (kv_heads, -1)), cache, table, length, scale)
         result = next(partials)

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
-from inference_patches.ops import attention, gdn_prefill
+from inference_patches.ops import attention
 from inference_patches.suites.attention.samples import (
     RANK_OF_27B,
     Heads,
     Sample,
-    gdn_sample,
     sample,
 )
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
@@ -82,31 +81,10 @@ def _check_conversion(device: torch.device) -> Check:
     return same_bits("every FP16 value to E4M3 and back", list(read), [expected] * 2)
 
 
-def _check_gdn_prefill(device: torch.device) -> Check:
-    tokens, starts, states = gdn_sample([1, 15, 16, 17, 70], device)
-    queries, keys, values, log_decays, rates = (tensor.double() for tensor in tokens)
-    queries, keys = (
-        (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(3, dim=1)
-        for t in (queries, keys)
-    )
-    exact = torch.empty_like(values)
-    for state, bounds in zip(states.double(), itertools.pairwise(starts.tolist()), strict=True):
-        for t in range(*bounds):
-            state = state * log_decays[t, :, None, None].exp()
-            surprise = values[t] - torch.einsum("hvk,hk->hv", state, keys[t])
-            state = state + torch.einsum("h,hv,hk->hvk", rates[t], surprise, keys[t])
-            exact[t] = torch.einsum("hvk,hk->hv", state, queries[t]) / gdn_prefill.KEY_SIZE**0.5
-    out = _guarded_like(exact)
-    gdn_prefill.advance_into(out.target().view_as(exact), tokens, starts, states)
-    return close_to_fp64("GDN prefill", out.result(), exact.flatten(1), _DECODE_LIMIT)
-
-
 def verify(device: torch.device) -> Iterator[Check]:
     attention.prepare(device)
-    gdn_prefill.prepare(device)
     yield _check_conversion(device)
     for heads, e4m3 in itertools.product(_HEADS, (False, True)):
         case = f"{heads.queries}/{heads.kv} x {heads.size} {'E4M3' if e4m3 else 'FP16'}"
         yield from _check_decode(case, heads, e4m3, device)
         yield from _check_prefill(case, heads, e4m3, device)
-    yield _check_gdn_prefill(device)

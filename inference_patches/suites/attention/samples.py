@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from inference_patches.ops import attention, gdn_prefill
+from inference_patches.ops import attention
 
 
 class Heads(NamedTuple):
@@ -47,16 +47,3 @@ def sample(
     batch = attention.Batch(starts.int(), tables.new_tensor(lengths).int(), tables.int())
     queries = (2 * torch.randn(sum(counts), heads.queries, heads.size, device=device)).half()
     return Sample(queries, cache, batch, heads.size**-0.5, contexts)
-
-
-def gdn_sample(
-    lengths: Sequence[int], device: torch.device
-) -> tuple[gdn_prefill.Tokens, torch.Tensor, torch.Tensor]:
-    """Tokens, starts and states for one TP4 rank of the 27B model."""
-    tokens, heads, size = sum(lengths), 12, gdn_prefill.KEY_SIZE
-    queries, keys = torch.randn(2, tokens, 4, size, device=device).half()
-    values = torch.randn(tokens, heads, size, device=device).half()
-    decays, rates = torch.rand(2, tokens, heads, device=device)
-    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-    states = torch.randn(len(lengths), heads, size, size, device=device)
-    return gdn_prefill.Tokens(queries, keys, values, -(decays**4), rates.half()), starts, states

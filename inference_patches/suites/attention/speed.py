@@ -10,9 +10,10 @@ import torch
 
 from inference_patches.hosts import vllm as plugin
 from inference_patches.hosts.vllm import peers, volta_triton
-from inference_patches.ops import attention, gdn_prefill, read_floor
+from inference_patches.ops import attention, gdn_core, read_floor
 from inference_patches.runtime import devices
-from inference_patches.suites.attention.samples import RANK_OF_27B, gdn_sample, sample
+from inference_patches.suites.attention.samples import RANK_OF_27B, sample
+from inference_patches.suites.decode.samples import gdn_sample
 from inference_patches.suites.support import timing
 
 _K, _CHUNK = 1024, 2048
@@ -48,19 +49,19 @@ def _attention_row(
 
 
 def _gdn_row(device: torch.device) -> dict[str, Any]:
-    tokens, starts, states = gdn_sample([_CHUNK], device)
-    out = torch.empty_like(tokens.values)
+    tokens, norm, *state = inputs = gdn_sample([_CHUNK], device)
+    out = norm.z.new_empty(norm.z.shape)
     contenders: dict[str, Callable[[], timing.Call]] = {
-        "ours": lambda: partial(gdn_prefill.advance_into, out, tokens, starts, states)
+        "ours": lambda: partial(gdn_core.recur_into, out, tokens, *state)
     }
     if _has_peer():
-        contenders["triton"] = lambda: peers.volta_triton_gdn_prefill(tokens, starts, states)
+        contenders["triton"] = lambda: peers.volta_triton_gdn_prefill(tokens, inputs.cache.states)
     return timing.timed_row(f"GDN prefill {_CHUNK}", contenders, _LARGE)
 
 
 def bench(device: torch.device) -> timing.Report:
     attention.prepare(device)
-    gdn_prefill.prepare(device)
+    gdn_core.prepare(device)
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         if _has_peer():
             os.environ["TRITON_CACHE_DIR"] = scratch

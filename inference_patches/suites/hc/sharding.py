@@ -6,7 +6,6 @@ import torch
 
 from inference_patches.errors import PeerError
 from inference_patches.ops import hc, sum2
-from inference_patches.runtime import devices
 from inference_patches.runtime.peer_channel import FIRST_GENERATION
 from inference_patches.suites.hc.samples import DTYPES, HIDDEN, random_inputs, random_weights
 from inference_patches.suites.hc.trials import Trial, module_case, sum2_case
@@ -14,7 +13,6 @@ from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.checks import Check
 
 _DRAWS, _ALIGNMENTS, _OVERLAPPING_REPLAYS = 16, 8, 512
-_EXCHANGE = "exchange"
 
 
 def _replay(team: teams.Team, trials: list[Trial], times: int = 1) -> int:
@@ -79,43 +77,10 @@ def checks(team: teams.Team, replays: int = _OVERLAPPING_REPLAYS) -> list[Check]
             for case, wrong in _wrong_counts(team, dtype, replays):
                 done.append(Check(f"{name} {case}", wrong == 0, f"{wrong} values differ"))
     except PeerError as error:
-        return [*done, Check(_EXCHANGE, False, str(error))]
+        return [*done, Check(teams.EXCHANGE, False, str(error))]
     last = min(int(channel.generations().max()) for channel in team.channels)
     return [*done, Check("generation wrap", last > 0, f"from {FIRST_GENERATION} to {last}")]
 
 
-def worst_of_each(by_process: list[list[Check]]) -> list[Check]:
-    longest = max(by_process, key=len)
-    faults = {check.case: check for some in by_process for check in some if not check.passed}
-    return list(({check.case: check for check in longest} | faults).values())
-
-
-def _on(cards: list[torch.device], ranks: int, label: str) -> list[Check]:
-    try:
-        found = worst_of_each(teams.run(checks, ranks, cards))
-    except teams.NoChannel as reason:
-        return [Check(f"{ranks} {label}", None, f"a server would run unsharded: {reason}")]
-    return [check._replace(case=f"{ranks} {label}, {check.case}") for check in found]
-
-
-def _on_one_card(card: torch.device, ranks: int) -> Iterator[Check]:
-    """CUDA does not promise that streams run side by side, and while another process uses the
-    card they may not. Processes are slower but take turns, and a real fault shows there too."""
-    for check in _on([card], ranks, "streams"):
-        if check.case.endswith(_EXCHANGE):
-            yield Check(
-                check.case, None, "a stream stalled, as when the card is in use: trying processes"
-            )
-            yield from _on([card] * ranks, ranks, "processes")
-        else:
-            yield check
-
-
 def verify(device: torch.device) -> Iterator[Check]:
-    """Asked of every card. Each group of ranks is tried when its first card is."""
-    for ranks in (2, 4):
-        if device.index % ranks == 0:
-            cards = devices.gpus()[device.index :][:ranks]
-            yield from (
-                _on(cards, ranks, "cards") if len(cards) == ranks else _on_one_card(device, ranks)
-            )
+    return teams.verify(checks, device)

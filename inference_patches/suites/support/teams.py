@@ -13,9 +13,13 @@ import torch
 import torch.distributed as dist
 
 from inference_patches.ops import peer_agreement
+from inference_patches.runtime import devices
 from inference_patches.runtime.peer_channel import SERVING_SECONDS, PeerChannel
+from inference_patches.suites.support.checks import Check
 
 Result = TypeVar("Result")
+Checks = Callable[["Team"], list[Check]]
+EXCHANGE = "exchange"  # the case of a check that found a rank missing
 
 
 class NoChannel(Exception):
@@ -110,3 +114,42 @@ def run(
     if isinstance(results[0], NoChannel):
         raise results[0]
     return results
+
+
+def worst_of_each(by_process: list[list[Check]]) -> list[Check]:
+    longest = max(by_process, key=len)
+    faults = {check.case: check for some in by_process for check in some if not check.passed}
+    return list(({check.case: check for check in longest} | faults).values())
+
+
+def _on(checks: Checks, cards: list[torch.device], ranks: int, label: str) -> list[Check]:
+    try:
+        found = worst_of_each(run(checks, ranks, cards))
+    except NoChannel as reason:
+        return [Check(f"{ranks} {label}", None, f"a server would use no peer memory: {reason}")]
+    return [check._replace(case=f"{ranks} {label}, {check.case}") for check in found]
+
+
+def _on_one_card(checks: Checks, card: torch.device, ranks: int) -> Iterator[Check]:
+    """CUDA does not promise that streams run side by side, and while another process uses the
+    card they may not. Processes are slower but take turns, and a real fault shows there too."""
+    for check in _on(checks, [card], ranks, "streams"):
+        if check.case.endswith(EXCHANGE):
+            yield Check(
+                check.case, None, "a stream stalled, as when the card is in use: trying processes"
+            )
+            yield from _on(checks, [card] * ranks, ranks, "processes")
+        else:
+            yield check
+
+
+def verify(checks: Checks, device: torch.device) -> Iterator[Check]:
+    """Asked of every card. Each group of ranks is tried when its first card is."""
+    for ranks in (2, 4):
+        if device.index % ranks == 0:
+            cards = devices.gpus()[device.index :][:ranks]
+            yield from (
+                _on(checks, cards, ranks, "cards")
+                if len(cards) == ranks
+                else _on_one_card(checks, device, ranks)
+            )

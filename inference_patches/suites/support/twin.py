@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -19,19 +19,14 @@ if TYPE_CHECKING:
     from inference_patches.hosts.vllm.server import Server
 
 _TIMED_TOKENS = 256
-FUSED = (
-    envs.QUANT_LINEAR,
-    envs.GDN_RMSNORM_ONEPASS,
-    envs.GDN_QPN8_BA_SPLIT,
-    envs.ANY_DEVICE,
-)
+_PROMPT_IDS = 256  # which any vocabulary has
+Arrivals = list[tuple[float, int]]  # when so many tokens came
 # The backends are those that a V100 gets, on every card and for every contender.
 _ARGUMENTS = (
     "--dtype=float16",
     "--language-model-only",
     "--attention-backend=TRITON_ATTN",
     "--gdn-prefill-backend=triton",
-    "--max-num-seqs=1",
     "--gpu-memory-utilization=0.05",  # only a check of free memory, since the cache size is given
 )
 _BYTES_BESIDE_THE_CACHE = 9 << 30
@@ -96,11 +91,19 @@ def rounds(
             yield servers
 
 
-def time_request(server: "Server", prompt_tokens: int, new_tokens: int = _TIMED_TOKENS) -> Timing:
-    prompt = random.Random(0).choices(range(RANK_TWIN.vocabulary // 2), k=prompt_tokens)
+def arrivals(server: "Server", prompt_tokens: int, new_tokens: int, **sampling: Any) -> Arrivals:
+    prompt = random.Random(0).choices(range(_PROMPT_IDS), k=prompt_tokens)
+    events = server.timed_completion(new_tokens, prompt=prompt, **{"temperature": 0} | sampling)
+    return [(at, len(choice["token_ids"])) for at, choice in events]
+
+
+def per_token_us(events: Arrivals) -> float:
+    return 1e6 * (events[-1][0] - events[0][0]) / max(1, sum(count for _, count in events[1:]))
+
+
+def time_request(
+    server: "Server", prompt_tokens: int, new_tokens: int = _TIMED_TOKENS, **sampling: Any
+) -> Timing:
     sent = time.perf_counter()
-    arrivals = server.timed_completion(new_tokens, prompt=prompt, temperature=0)
-    times, counts = zip(*((at, len(choice["token_ids"])) for at, choice in arrivals), strict=True)
-    timed = slice(-_TIMED_TOKENS, None)
-    per_token = (times[-1] - times[timed][0]) / max(1, sum(counts[timed][1:]))
-    return Timing(1e6 * (times[0] - sent), 1e6 * per_token)
+    events = arrivals(server, prompt_tokens, new_tokens, **sampling)
+    return Timing(1e6 * (events[0][0] - sent), per_token_us(events[-_TIMED_TOKENS:]))

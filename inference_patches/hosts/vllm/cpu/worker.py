@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers import utils as layer_utils
-from vllm.model_executor.layers.mamba.gdn_linear_attn import GatedDeltaNetAttention
 from vllm.utils import cpu_triton_utils
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from inference_patches.formats import packed
-from inference_patches.hosts.vllm.cpu import gdn
 
 _UNPACKED_BYTES = 1 << 30
 
@@ -48,7 +46,6 @@ def use_references() -> None:
     cpu_triton_utils.compute_slot_mapping_kernel.func = _map_slots
     mamba_utils.batch_memcpy = _copy_states
     layer_utils.dispatch_cpu_unquantized_gemm = _keep_weight
-    GatedDeltaNetAttention._forward_core = gdn.forward_core
 
 
 def _keep_unpacked_weights() -> None:

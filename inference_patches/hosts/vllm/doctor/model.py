@@ -23,12 +23,16 @@ _LARGEST_SIZE = 16
 _HOST = "vLLM's own"
 
 
+def _has_gdn(checkpoint: Checkpoint) -> bool:
+    return "linear_num_key_heads" in checkpoint.text_config
+
+
 def _format(layout: Layout, modules: Sequence[str]) -> str:
     scheme = layout.shared_scheme(modules)
     return scheme.format if isinstance(scheme, Scheme) else "fp16"
 
 
-def _route(layout: Layout, layer: str, linears: dict[str, list[str]]) -> str:
+def _route(layout: Layout, layer: str, linears: dict[str, list[str]], our_decoder: bool) -> str:
     routes, format = launch.routes(), _format(layout, linears[layer])
     if names.is_draft(layer):
         return "loaded only for MTP"
@@ -40,7 +44,8 @@ def _route(layout: Layout, layer: str, linears: dict[str, list[str]]) -> str:
         if routes.fused_projection and not gdn_projection.format_refusal(qkvz, ba):
             return "fused GDN projection"
         format = qkvz if format == "fp16" else format  # 16-bit b/a follows qkv/z
-    return _HOST if format == "fp16" else "Volta linear"
+    is_adopted = our_decoder and not names.is_vision(layer)
+    return "Volta linear" if format != "fp16" or is_adopted else _HOST
 
 
 def _kind(layer: str) -> str:
@@ -63,8 +68,14 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
         layout.check()
 
     linears = layout.linears()
+    is_dense_gdn = _has_gdn(checkpoint) and not checkpoint.text_config.get("num_experts")
+    our_decoder = launch.routes().decoder and is_packed and is_dense_gdn
     kinds = Counter(
-        (_kind(layer), scheme_name(layout.scheme(modules[0])), _route(layout, layer, linears))
+        (
+            _kind(layer),
+            scheme_name(layout.scheme(modules[0])),
+            _route(layout, layer, linears, our_decoder),
+        )
         for layer, modules in linears.items()
     )
     diagnosis.model |= {
@@ -126,3 +137,11 @@ def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
     is_chunked = arguments.is_on(given, "--enable-chunked-prefill", True)
     if is_chunked and chunk >= sizing.CHUNKS[-1] and "--speculative-config" not in given:
         options["--enable-prefix-caching"] = ""
+    is_speculating = "--speculative-config" in given
+    if (
+        is_speculating
+        and arguments.is_on(given, "--enable-prefix-caching")
+        and _has_gdn(checkpoint)
+    ):
+        message = "With prefix caching, it has corrupted GDN models' output in vLLM. "
+        diagnosis.note("speculation", "warning", message + "Turn one of the two off.")

@@ -1,0 +1,169 @@
+#include "sm70/gdn_core.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "bindings/support/device.h"
+#include "bindings/support/tensor.h"
+
+namespace {
+
+constexpr int64_t kAny = Tensor::kAnySize;
+constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
+constexpr int kMaxSequences = 65535;
+
+using Capsule = py::capsule;
+using OptionalCapsule = std::optional<py::capsule>;
+// Starts, lengths, tables, accepted, drafts, tokens per slot, and the most tokens of a sequence.
+using BatchCapsules =
+    std::tuple<Capsule, Capsule, Capsule, OptionalCapsule, OptionalCapsule, int, int>;
+using CacheCapsules = std::tuple<Capsule, Capsule>;  // histories and states
+// Taps, the logarithms of the decay rates, and the decay biases.
+using LayerCapsules = std::tuple<Capsule, Capsule, Capsule>;
+
+// Gathers the arguments of one launch, a step at a time.
+class Call {
+ public:
+  Call(const BatchCapsules& batch, const CacheCapsules& cache, const LayerCapsules& layer,
+       const Capsule& qkv_capsule) {
+    read_cache(cache);
+    const Tensor& qkv = kept_.add({qkv_capsule, "qkv", kFloat16, {kAny, channels_}, 8, kStrided});
+    args_.qkv = {qkv.data(), qkv.first_stride()};
+    read_batch(batch, qkv.size(0));
+    const auto& [taps, log_rates, biases] = layer;
+    args_.taps = kept_.add({taps, "taps", kFloat16, {channels_, kGdnTaps}}).data();
+    args_.log_rates = static_cast<const float*>(
+        kept_.add({log_rates, "log rates", kFloat32, {args_.heads}, 4}).data());
+    args_.decay_biases = kept_.add({biases, "decay biases", kFloat16, {args_.heads}, 2}).data();
+  }
+
+  void convolve(const Capsule& out, uintptr_t stream) {
+    constexpr int kMaxShares = 256;
+    set_out(out, channels_);
+    const int64_t shares = std::min<int64_t>(ceil_div(longest_, kConvolutionTokens), kMaxShares);
+    launch("convolve", shares * ceil_div(channels_ / 2, kConvolutionThreads), kConvolutionThreads,
+           stream);
+  }
+
+  void recur(const Capsule& b, const Capsule& a, const Capsule& out, uintptr_t stream) {
+    set_gates(b, a);
+    set_out(out, value_width());
+    launch("recur_" + state_type_, value_width() / kGdnBlockRows, kGdnBlockRows * kGdnRowLanes,
+           stream);
+  }
+
+  void step(const Capsule& b, const Capsule& a, const Capsule& z, const Capsule& norm_weight,
+            float eps, bool silu, const Capsule& arrivals_capsule, const Capsule& out,
+            uintptr_t stream) {
+    if (args_.value_size != kGdnKeySize || longest_ > kStepMaxTokens) {
+      throw py::value_error("a step must have square heads, and at most " +
+                            std::to_string(kStepMaxTokens) + " tokens of a sequence");
+    }
+    set_gates(b, a);
+    args_.z = rows(z, "z", value_width(), 8);
+    args_.norm_weight = kept_.add({norm_weight, "norm weight", kFloat16, {kGdnKeySize}}).data();
+    args_.eps = eps;
+    args_.silu = silu;
+    const Tensor& arrivals = kept_.add({arrivals_capsule, "arrivals", kInt32, {kAny}, 4});
+    if (arrivals.size(0) < int64_t{args_.batch.sequences} * args_.key_heads) {
+      arrivals.refuse("have a counter for each sequence and key head");
+    }
+    args_.arrivals = static_cast<unsigned*>(arrivals.data());
+    set_out(out, value_width());
+    launch("step_" + state_type_, args_.heads, kStepThreads, stream);
+  }
+
+ private:
+  int64_t value_width() const { return int64_t{args_.heads} * args_.value_size; }
+
+  void read_cache(const CacheCapsules& capsules) {
+    const auto& [histories_capsule, states_capsule] = capsules;
+    const DType dtype = Tensor::dtype_among(states_capsule, "states", {kFloat32, kFloat16});
+    const Tensor& states =
+        kept_.add({states_capsule, "states", dtype, {kAny, kAny, kAny, kGdnKeySize}, 16, kStrided});
+    const Tensor& histories = kept_.add(
+        {histories_capsule, "histories", kFloat16, {states.size(0), kAny, kAny}, 4, kStrided});
+    state_type_ = dtype.name;
+    channels_ = histories.size(2);
+    args_.heads = states.size(1);
+    args_.value_size = states.size(2);
+    if (args_.value_size % kGdnBlockRows) states.refuse("have values of a multiple of 16");
+    const int64_t key_channels = channels_ - value_width();
+    args_.key_heads = key_channels / (2 * kGdnKeySize);
+    if (key_channels <= 0 || key_channels % (2 * kGdnKeySize) || args_.heads % args_.key_heads) {
+      histories.refuse("have the channels of whole key heads, each for as many value heads");
+    }
+    if (histories.size(1) < kGdnTaps - 1) histories.refuse("hold at least 3 inputs");
+    args_.cache = {histories.data(),         states.data(),
+                   histories.first_stride(), states.first_stride(),
+                   int(states.size(0)),      int(histories.size(1)) - (kGdnTaps - 1)};
+  }
+
+  void read_batch(const BatchCapsules& capsules, int tokens) {
+    const auto& [starts, lengths_capsule, tables_capsule, accepted, drafts, slot_tokens, longest] =
+        capsules;
+    const Tensor& tables = kept_.add({tables_capsule, "tables", kInt32, {kAny, kAny}, 4, kStrided});
+    const int sequences = tables.size(0);
+    if (sequences > kMaxSequences || tables.size(1) <= args_.cache.max_drafts) {
+      tables.refuse("have under 2^16 sequences, each with a slot and one more for each draft");
+    }
+    if (slot_tokens < 1 || longest < 1) throw py::value_error("token counts must be positive");
+    const auto integers = [&](const OptionalCapsule& capsule, const char* name, int count) {
+      return static_cast<const int*>(
+          capsule ? kept_.add({*capsule, name, kInt32, {count}, 4}).data() : nullptr);
+    };
+    args_.batch = {integers(starts, "starts", sequences + 1),
+                   integers(lengths_capsule, "lengths", sequences),
+                   static_cast<const int*>(tables.data()),
+                   integers(accepted, "accepted", sequences),
+                   integers(drafts, "drafts", sequences),
+                   tables.first_stride(),
+                   int(tables.size(1)),
+                   slot_tokens,
+                   sequences,
+                   tokens};
+    longest_ = longest;
+  }
+
+  TokenRows rows(const Capsule& capsule, const char* name, int64_t width, int alignment) {
+    const Tensor& tensor =
+        kept_.add({capsule, name, kFloat16, {args_.batch.tokens, width}, alignment, kStrided});
+    return {tensor.data(), tensor.first_stride()};
+  }
+
+  void set_gates(const Capsule& b, const Capsule& a) {
+    args_.b = rows(b, "b", args_.heads, 2);
+    args_.a = rows(a, "a", args_.heads, 2);
+  }
+
+  void set_out(const Capsule& out, int64_t width) {
+    args_.out = kept_.add({out, "out", kFloat16, {args_.batch.tokens, width}, 8}).data();
+  }
+
+  void launch(const std::string& kernel, int64_t blocks, int threads, uintptr_t stream) const {
+    Device::at(Tensor::common_device(kept_.all()))
+        .launch("gdn_core_" + kernel, {blocks, args_.batch.sequences}, threads, stream, args_);
+  }
+
+  TensorList kept_;
+  GdnArgs args_{};
+  std::string state_type_;
+  int64_t channels_, longest_;
+};
+
+// An entry point that takes the constructor's arguments, and then the method's.
+template <class... Others>
+auto entry_point(void (Call::*method)(Others...)) {
+  return [method](const BatchCapsules& batch, const CacheCapsules& cache,
+                  const LayerCapsules& layer, const Capsule& qkv,
+                  Others... others) { (Call(batch, cache, layer, qkv).*method)(others...); };
+}
+
+const Binding binding([](py::module_& module) {
+  py::module_ core = module.def_submodule("gdn_core");
+  core.def("convolve", entry_point(&Call::convolve));
+  core.def("recur", entry_point(&Call::recur));
+  core.def("step", entry_point(&Call::step));
+});
+
+}  // namespace

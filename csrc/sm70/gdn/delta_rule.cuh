@@ -1,0 +1,133 @@
+// One token of the gated delta rule for one row of a head's state, which eight lanes share.
+// Prefill, decode and the verification of drafts all inline this.
+#pragma once
+
+#include "common/activations.cuh"
+#include "common/reductions.cuh"
+#include "sm70/gdn/sequence.cuh"
+
+// A lane has quads lane, lane + 8 and so on, so that each load of the eight is one line.
+constexpr int kLaneQuads = kGdnKeySize / kGdnRowLanes / 4;
+using StagedVector = float4[kLaneQuads][kGdnRowLanes];
+
+__device__ __forceinline__ float4 widen_quad(const uint2& halves) {
+  const float2 low = to_floats(halves.x), high = to_floats(halves.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+// A lane's share of an FP16 query or key.
+struct StoredVector {
+  uint2 quads[kLaneQuads];
+
+  __device__ __forceinline__ static StoredVector load(const void* vector, int lane) {
+    const uint2* own = static_cast<const uint2*>(vector) + lane;
+    return {{own[0], own[kGdnRowLanes], own[2 * kGdnRowLanes], own[3 * kGdnRowLanes]}};
+  }
+
+  __device__ __forceinline__ void stage_normalized(StagedVector& staged, bool is_query,
+                                                   int lane) const {
+    float squares = 0.0f;
+#pragma unroll
+    for (const uint2& quad : quads) {
+      const float4 v = widen_quad(quad);
+      squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
+    }
+    constexpr float kQueryGain = 0.0883883476f;  // 1 / sqrt(kGdnKeySize)
+    const float scale = (is_query ? kQueryGain : 1.0f) *
+                        rsqrt_approx(butterfly_sum<kGdnRowLanes / 2>(squares) + 1e-6f);
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      const float4 v = widen_quad(quads[i]);
+      staged[i][lane] = {v.x * scale, v.y * scale, v.z * scale, v.w * scale};
+    }
+  }
+};
+
+// A token's b and a for one head, on their way from memory.
+struct StoredGates {
+  Bits16 b, a, bias;
+  float log_rate;
+
+  __device__ __forceinline__ static StoredGates load(const GdnArgs& args, size_t token, int head) {
+    return {load_at<Bits16>(args.b, token, head), load_at<Bits16>(args.a, token, head),
+            __ldg(static_cast<const Bits16*>(args.decay_biases) + head),
+            __ldg(args.log_rates + head)};
+  }
+
+  // The state's decay, and the rate at which it learns.
+  __device__ __forceinline__ float2 open() const {
+    const float x = from_bits<Fp16>(a) + from_bits<Fp16>(bias);
+    const float softplus = x > 20.0f ? x : log1pf(expf(x));
+    return {expf(-expf(log_rate) * softplus), sigmoid(from_bits<Fp16>(b))};
+  }
+};
+
+struct LaneVector {
+  float4 quads[kLaneQuads];
+
+  __device__ __forceinline__ static LaneVector load(const StagedVector& staged, int lane) {
+    return {{staged[0][lane], staged[1][lane], staged[2][lane], staged[3][lane]}};
+  }
+
+  __device__ __forceinline__ float dot(const LaneVector& other) const {
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      const float4 a = quads[i], b = other.quads[i];
+      sum = {fmaf(a.x, b.x, sum.x), fmaf(a.y, b.y, sum.y), fmaf(a.z, b.z, sum.z),
+             fmaf(a.w, b.w, sum.w)};
+    }
+    return (sum.x + sum.y) + (sum.z + sum.w);
+  }
+};
+
+__device__ __forceinline__ float4 widen_quad(const float4& values) { return values; }
+__device__ __forceinline__ void narrow_quad(float4& stored, const float4& v) { stored = v; }
+__device__ __forceinline__ void narrow_quad(uint2& stored, const float4& v) {
+  stored = {Fp16::narrow(v.x, v.y), Fp16::narrow(v.z, v.w)};
+}
+
+// `Stored` is four values in the cache: float4, or uint2 for FP16.
+template <class Stored>
+struct StateRow : LaneVector {
+  // `row` counts through all the heads.
+  __device__ __forceinline__ StateRow(const GdnCache& cache, const GdnSequence& sequence, int row,
+                                      int lane)
+      : LaneVector{}, cache_(cache), first_quad_(row * (kGdnKeySize / 4) + lane) {
+    if (sequence.is_fresh) return;
+    const Stored* const stored = in_slot(sequence.slot(sequence.resumed));
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) quads[i] = widen_quad(stored[i * kGdnRowLanes]);
+  }
+
+  __device__ __forceinline__ void advance(const LaneVector& key, float value, float2 gates) {
+    const float decay = gates.x, recalled = decay * butterfly_sum<kGdnRowLanes / 2>(dot(key));
+    const float surprise = (value - recalled) * gates.y;
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      const float4 k = key.quads[i], old = quads[i];
+      quads[i] = {fmaf(surprise, k.x, decay * old.x), fmaf(surprise, k.y, decay * old.y),
+                  fmaf(surprise, k.z, decay * old.z), fmaf(surprise, k.w, decay * old.w)};
+    }
+  }
+
+  // A next draft goes on from what was stored, as a next step would.
+  __device__ __forceinline__ void store(size_t slot) {
+#pragma unroll
+    for (int i = 0; i < kLaneQuads; ++i) {
+      Stored stored;
+      narrow_quad(stored, quads[i]);
+      in_slot(slot)[i * kGdnRowLanes] = stored;
+      quads[i] = widen_quad(stored);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Stored* in_slot(size_t slot) const {
+    return static_cast<Stored*>(cache_.states) + slot * (size_t(cache_.state_stride) / 4) +
+           first_quad_;
+  }
+
+  const GdnCache& cache_;
+  int first_quad_;
+};

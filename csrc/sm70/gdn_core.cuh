@@ -1,0 +1,15 @@
+// A GDN layer between its projections: convolution and recurrence apart, or fused with the norm.
+#include "sm70/gdn/recurrence.cuh"
+#include "sm70/gdn/step.cuh"
+
+#define KERNEL(name, threads, function)                                  \
+  extern "C" __global__ __launch_bounds__(threads) void gdn_core_##name( \
+      const __grid_constant__ GdnArgs args) {                            \
+    function(args);                                                      \
+  }
+
+KERNEL(convolve, kConvolutionThreads, convolve)
+KERNEL(recur_float32, kGdnBlockRows* kGdnRowLanes, recur<float4>)
+KERNEL(recur_float16, kGdnBlockRows* kGdnRowLanes, recur<uint2>)
+KERNEL(step_float32, kStepThreads, step<float4>)
+KERNEL(step_float16, kStepThreads, step<uint2>)

@@ -1,0 +1,55 @@
+// Arguments and launch shapes of a GDN layer's convolution and recurrence.
+#pragma once
+
+constexpr int kGdnKeySize = 128;
+constexpr int kGdnTaps = 4;        // of the convolution
+constexpr int kGdnRowLanes = 8;    // that hold one row of a head's state
+constexpr int kGdnBlockRows = 16;  // of the state, and also the tokens that a block stages at once
+constexpr int kConvolutionThreads = 128;
+constexpr int kConvolutionTokens = 16;                    // that a thread takes at once
+constexpr int kStepMaxTokens = 8;                         // of a sequence, in the fused step
+constexpr int kStepThreads = kGdnKeySize * kGdnRowLanes;  // whose heads are square
+
+// All of it is read on the device, so one captured graph serves any batch.
+struct GdnBatch {
+  const int* starts;    // of each sequence's tokens, and the end of the last
+  const int* lengths;   // of each context, which ends with those tokens
+  const int* tables;    // [sequence][slot]
+  const int* accepted;  // tokens of the sequence's last step; null without speculation
+  const int* drafts;    // among its tokens now, or negative; null without speculation
+  long long table_stride;
+  int table_size;
+  int slot_tokens;  // of context, after which a sequence moves on to its next slot
+  int sequences, tokens;
+};
+
+struct GdnCache {
+  void* histories;  // [slot][input][channel]
+  void* states;     // [slot][head][value_size][kGdnKeySize]
+  long long history_stride, state_stride;
+  int slots;
+  int max_drafts;  // a history has kGdnTaps - 1 inputs and this many more
+};
+
+// FP16 rows with any distance between them.
+struct TokenRows {
+  const void* values;
+  long long stride;
+};
+
+struct GdnArgs {
+  GdnBatch batch;
+  GdnCache cache;
+  TokenRows qkv, b, a;  // the recurrence's qkv has been convolved
+  const void* taps;     // [channel][kGdnTaps]
+  const float* log_rates;
+  const void* decay_biases;
+  void* out;
+  int key_heads, heads, value_size;
+  // The fused step's.
+  TokenRows z;
+  const void* norm_weight;
+  unsigned* arrivals;  // [sequence][key head], zero between launches
+  float eps;
+  bool silu;
+};

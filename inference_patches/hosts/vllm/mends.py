@@ -1,0 +1,68 @@
+"""Mends of vLLM 0.19 that a V100's owner would otherwise run into."""
+
+import functools
+import os
+import re
+from typing import Any
+
+import torch
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+@functools.cache
+def allow_one_sequence() -> None:
+    """Let a hybrid model start with --max-num-seqs 1 on Triton attention.
+
+    vLLM then measures its graphs' memory on a throwaway cache of two blocks, and asserts because
+    it cannot tell the block axis from the K/V axis. Triton's layout needs no change anyway.
+    """
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    update_layout = GPUModelRunner._update_hybrid_attention_mamba_layout
+
+    def unless_ambiguous(runner: GPUModelRunner, caches: dict[str, Any]) -> None:
+        if not any(isinstance(c, torch.Tensor) and c.shape[:2] == (2, 2) for c in caches.values()):
+            update_layout(runner, caches)
+
+    GPUModelRunner._update_hybrid_attention_mamba_layout = unless_ambiguous
+
+
+@functools.cache
+def capture_the_largest_batch() -> None:
+    """Give every batch up to --max-num-seqs a full graph, unless the user chose the sizes.
+
+    vLLM pads a batch to its next size, but captures no decode beyond the limit. So with a limit of
+    12, batches of 9 to 12 would run without.
+    """
+    from vllm.config import VllmConfig
+
+    set_sizes = VllmConfig._set_cudagraph_sizes
+
+    def with_the_largest(config: VllmConfig) -> None:
+        compilation = config.compilation_config
+        is_chosen = compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size
+        set_sizes(config)
+        sizes = compilation.cudagraph_capture_sizes
+        largest = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+        if sizes and not is_chosen and largest <= config.scheduler_config.max_num_batched_tokens:
+            compilation.cudagraph_capture_sizes = sorted({*sizes, largest})
+            compilation.max_cudagraph_capture_size = max(largest, *sizes)
+
+    VllmConfig._set_cudagraph_sizes = with_the_largest
+
+
+@functools.cache
+def allow_expandable_segments() -> None:
+    """vLLM's all-reduce shares a graph's own tensors over IPC, which that allocator forbids.
+
+    It then copies them to its shared buffer first, as it does outside graphs.
+    """
+    from vllm.distributed.device_communicators.custom_all_reduce import CustomAllreduce
+
+    settings = " ".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
+    if re.search(r"expandable_segments\s*:\s*True", settings):
+        reduce = CustomAllreduce.all_reduce
+        CustomAllreduce.all_reduce = lambda self, x, **options: reduce(
+            self, x, **options | {"registered": False}
+        )

@@ -1,0 +1,25 @@
+"""Our top-k and top-p in the place of vLLM's, which sorts the whole vocabulary."""
+
+import functools
+
+import torch
+from vllm.v1.sample import rejection_sampler
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from inference_patches.ops import truncation
+from inference_patches.ops.truncation import PerRow
+
+
+@functools.cache
+def install(device: torch.device) -> None:
+    truncation.prepare(device)
+    hosts = topk_topp_sampler.apply_top_k_top_p
+
+    def truncate(logits: torch.Tensor, k: PerRow, p: PerRow) -> torch.Tensor:
+        if k is None and p is None:
+            return logits
+        # vLLM's warm-up passes other dtypes than its steps do.
+        k, p = (None if k is None else k.int()), (None if p is None else p.float())
+        return (hosts if truncation.refusal(logits, k, p) else truncation.truncate)(logits, k, p)
+
+    topk_topp_sampler.apply_top_k_top_p = rejection_sampler.apply_top_k_top_p = truncate

@@ -1,0 +1,100 @@
+"""A linear with the stream's norm before it, an MLP's activation behind it, or both.
+
+It has the bits of `unfused`, and falls back on it for whatever its one launch cannot take.
+"""
+
+from typing import Any
+
+import torch
+
+from inference_patches.formats.packed import PackedWeight
+from inference_patches.ops import gated_product, library, linear, stream_norm
+from inference_patches.ops.stream_norm import Norm
+from inference_patches.runtime import devices
+
+Result = tuple[torch.Tensor, torch.Tensor]  # the product, and the norm's sum or else nothing
+NO_NORM = None, None, 0.0
+_MAX_NORMED_WIDTH = 5120  # one block must hold all of x
+
+
+def prepare(device: torch.device) -> None:
+    linear.prepare(device)
+    stream_norm.prepare(device)
+    gated_product.prepare(device)
+
+
+def norms_on_the_way(x: torch.Tensor) -> bool:
+    """Whether the linear's own kernel can norm x. For a batch, every block would norm it all."""
+    return not linear.on_tensor_cores(x) and x.shape[1] <= _MAX_NORMED_WIDTH
+
+
+def normed_apart(x: torch.Tensor, norm: Norm | None, total: torch.Tensor) -> torch.Tensor:
+    if norm is None:
+        return x
+    normed = stream_norm.Normed(x.new_empty(x.shape), total)
+    stream_norm.norm_into(normed, x, norm)
+    return normed.values
+
+
+def kernel_input(
+    x: torch.Tensor, norm: Norm | None, total: torch.Tensor
+) -> tuple[torch.Tensor, tuple[object, ...] | None]:
+    """x, and the norm that is left to the kernel. Either way `total` gets the sum."""
+    if norm is not None and x.is_cuda and norms_on_the_way(x):
+        return devices.aligned(x), stream_norm.native_norm(x, norm, total)
+    return normed_apart(x, norm, total), None
+
+
+def unfused(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool) -> Result:
+    x, total = (x, x.new_empty(0)) if norm is None else stream_norm.stream_norm(x, norm)
+    out = linear.linear(x, weight)
+    return gated_product.activate(out) if gated else out, total
+
+
+def linear_into(
+    result: Result, x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool
+) -> None:
+    out, total = result
+    if reason := linear.refusal(x, weight):
+        raise ValueError(f"fused_linear: {reason}")
+    x, native_norm = kernel_input(x, norm, total)
+    if x.is_cuda and linear.reads_packed(x):
+        linear.launch(out, x, weight, native_norm, gated)
+    elif gated:
+        gated_product.activate_into(out, linear.linear(x, weight))
+    else:
+        linear.linear_into(out, x, weight)
+
+
+def allocate_sum(x: torch.Tensor, norm_weight: torch.Tensor | None) -> torch.Tensor:
+    return x.new_empty(0) if norm_weight is None else stream_norm.allocate_sum(x)
+
+
+def optional_norm(residual: Any, weight: torch.Tensor | None, eps: float) -> Norm | None:
+    return None if weight is None else Norm(residual, weight, eps)
+
+
+def _allocate(x: torch.Tensor, *fields: Any) -> Result:
+    _, norm_weight, _, gated, *weight = fields
+    width = PackedWeight(*weight).rows // (1 + gated)
+    return x.new_empty((x.shape[0], width)), allocate_sum(x, norm_weight)
+
+
+def _run(x: torch.Tensor, *fields: Any) -> Result:
+    result = _allocate(x, *fields)
+    linear_into(result, x, optional_norm(*fields[:3]), PackedWeight(*fields[4:]), fields[3])
+    return result
+
+
+_op = library.define(
+    f"fused_linear(Tensor x, {stream_norm.SCHEMA}, bool gated, {library.weight_schema()})"
+    " -> (Tensor, Tensor)",
+    _run,
+    _allocate,
+)
+
+
+def fused_linear(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool) -> Result:
+    """With `gated`, the product is silu(the first half of the rows) * the second half."""
+    result: Result = _op(x, *(NO_NORM if norm is None else norm), gated, *weight)
+    return result

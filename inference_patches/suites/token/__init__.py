@@ -1,0 +1,139 @@
+"""Decoded tokens through the server: of the rank twin, or of an owner's checkpoint."""
+
+import re
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from inference_patches import envs
+from inference_patches.hosts.vllm import launch, peers
+from inference_patches.hosts.vllm.arguments import given_options
+from inference_patches.runtime import devices
+from inference_patches.suites import stream
+from inference_patches.suites.support import twin
+from inference_patches.suites.support.timing import Report
+from inference_patches.suites.token import cases, profile
+
+if TYPE_CHECKING:
+    from inference_patches.hosts.vllm.server import Server
+
+Rounds = Iterable[Mapping[str, "Server"]]
+Times = dict[str, dict[str, list[float]]]  # by case and server
+
+_RUNS = 3
+_CACHE_BYTES = 2600 << 20
+_STEADY_SPREAD = 0.01
+_LIMITS = {"--max-model-len": 2048, "--max-num-seqs": max(cases.CLIENTS)}
+_TWIN_ARGUMENTS = (
+    *(f"{option}={value}" for option, value in _LIMITS.items()),
+    "--max-num-batched-tokens=2048",
+    "--distributed-executor-backend=mp",  # as at TP4, the scheduler has a process of its own
+    "--cudagraph-capture-sizes",
+    *map(str, (1, *cases.CLIENTS)),
+)
+
+
+def _twin_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
+    environments = {
+        "ours": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
+        "unfused": twin.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR, envs.ATTENTION),
+        "invariant": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.BATCH_INVARIANT),
+    }
+    if peers.has_marlin(device):
+        environments["marlin"] = twin.with_only() | peers.MARLIN_ENVIRONMENT
+    if not devices.is_real_volta(device):
+        del environments["invariant"]  # all its tokens would time the emulation
+    contenders = {
+        name: twin.Contender(environment, [*_TWIN_ARGUMENTS, profile.argument(scratch / name)])
+        for name, environment in environments.items()
+    }
+    return twin.rounds(folder, contenders, _CACHE_BYTES, device)
+
+
+def _own_rounds(arguments: Sequence[str], scratch: Path) -> Iterator[dict[str, "Server"]]:
+    given = given_options(arguments)
+    limits = [f"{option}={value}" for option, value in _LIMITS.items() if option not in given]
+    for name, fusions in (("ours", "on"), ("unfused", "off")):
+        words = [*arguments, *limits, profile.argument(scratch / name)]
+        with stream.serving(words, fusions, scratch) as server:
+            cases.alone(server)
+            yield {name: server}
+
+
+def _memory_note(report: str, checkpoint: Path) -> str:
+    stored = sum(file.stat().st_size for file in checkpoint.glob("*.safetensors")) / 2**20
+    weights, workspace = map(float, re.findall(r"([\d.]+) MiB", report))
+    return (
+        f"Loaded weights: {weights:.0f} MiB, {weights / stored - 1:+.2%} against the checkpoint's "
+        f"{stored:.0f} MiB, plus a workspace of {workspace:.0f} MiB."
+    )
+
+
+def _time(servers: Mapping[str, "Server"], times: Times, notes: list[str]) -> None:
+    # In turns, so that a drift of the clock or the heat touches all alike.
+    for name in list(servers) * _RUNS:
+        for case, time in cases.alone(servers[name]).items():
+            times[case].setdefault(name, []).append(time)
+    for clients in cases.CLIENTS:
+        for name, server in servers.items():
+            if shared := cases.in_company(server, clients):
+                times[f"{clients} clients"][name] = [shared]
+            else:
+                notes.append(f"{name} never decoded for {clients} clients at once.")
+
+
+def _measure(rounds: Rounds, scratch: Path, device: torch.device) -> Report:
+    times: Times = defaultdict(dict)
+    kernels, notes = {}, []
+    for servers in rounds:
+        print(f"Timing {', '.join(servers)}.", file=sys.stderr)
+        if "ours" in servers:
+            notes += servers["ours"].route_reports()[:1]
+        _time(servers, times, notes)
+        kernels |= {name: profile.measure(servers[name], scratch / name) for name in servers}
+    report = summarize(times, kernels, emulated=not devices.is_real_volta(device))
+    return Report([*report.rows, cases.truncation_row(device)], notes + report.notes)
+
+
+def summarize(times: Times, kernels: Mapping[str, list[profile.Kernel]], emulated: bool) -> Report:
+    """`emulated` says that this card has no m8n8k4, on which our batches run."""
+    rows: dict[str, dict[str, Any]] = {
+        case: {"case": case} | {f"{n}_us": round(statistics.median(t), 1) for n, t in runs.items()}
+        for case, runs in times.items()
+    }
+    for case, row in rows.items():
+        if emulated and case.endswith("clients"):
+            row["label"] = "emulated m8n8k4"
+    for name, step in kernels.items():
+        if step:
+            rows[cases.ONE_CLIENT][f"{name}_kernels"] = round(sum(k.launches for k in step))
+
+    runs = times[cases.ONE_CLIENT]
+    notes = [f"{name}: {', '.join(f'{t:.0f}' for t in each)} µs" for name, each in runs.items()]
+    spread = max(max(each) / min(each) - 1 for each in runs.values())
+    if spread > _STEADY_SPREAD:
+        notes.append(
+            f"Runs of one server differ by {spread:.1%}, so smaller differences between servers "
+            "mean nothing. The CPU may be busy."
+        )
+    if kernels.get("ours"):
+        notes += ["", profile.table(kernels["ours"])]
+    return Report(list(rows.values()), notes)
+
+
+def bench(device: torch.device, arguments: Sequence[str] = ()) -> Report:
+    """`arguments` are those of `serve`, for an owner's checkpoint in place of the twin."""
+    launch.require_plugin()
+    if arguments:
+        with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
+            return _measure(_own_rounds(arguments, Path(scratch)), Path(scratch), device)
+    with twin.checkpoint(device) as folder:
+        report = _measure(_twin_rounds(folder, folder.parent, device), folder.parent, device)
+        report.notes.insert(1, _memory_note(report.notes[0], folder))
+    return report

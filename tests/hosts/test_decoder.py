@@ -1,0 +1,82 @@
+"""Which models get our decoder layers, and that vLLM's compiler can trace them."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from inference_patches import envs
+from inference_patches.errors import SetupError
+from tests.support.checkpoints import small_mistral, unquantized
+
+
+@pytest.fixture
+def route(host):
+    from inference_patches.hosts.vllm.decoder.route import route
+
+    return route
+
+
+def test_an_unquantised_model_keeps_the_hosts_layers(load, checkpoint, tmp_path):
+    report = load(unquantized(checkpoint, tmp_path / "model")).report
+    assert "decoder: 4 host (the checkpoint is not FP8 or NVFP4)" in report
+
+
+def test_lora_keeps_the_hosts_layers(load, checkpoint):
+    assert "decoder: 4 host (LoRA is on)" in load(checkpoint, enable_lora=True).report
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda layers: setattr(layers[1], "layer_scale", True), "it scales its blocks' outputs"),
+        (lambda layers: setattr(layers[3].self_attn, "attn_output_gate", False), "no output gate"),
+        (lambda layers: setattr(layers[3].self_attn.rotary_emb, "is_neox_style", False), "RoPE"),
+        (lambda layers: setattr(layers[2].mlp.down_proj, "bias", torch.nn.Parameter()), "a bias"),
+    ],
+)
+def test_one_layer_outside_the_contract_leaves_all_to_the_host(
+    load, route, checkpoint, tmp_path, change, reason
+):
+    loaded = load(unquantized(checkpoint, tmp_path / "model"))
+    layers = loaded.model.language_model.model.layers
+    change(layers)
+    with pytest.raises(SetupError, match=f"BATCH_INVARIANT=1 needs .*{reason}"):
+        route(
+            loaded.model,
+            dataclasses.replace(envs.requested_routes(), batch_invariant=True),
+            loaded.config,
+        )
+    assert not any(hasattr(layer, "fused") for layer in layers)
+
+
+def test_another_architecture_says_why(load, tmp_path):
+    assert "its layers are not those of a GDN model" in load(small_mistral(tmp_path)).report
+
+
+def test_traced_at_512_tokens_the_graph_gives_one_token_its_eager_bits(load, checkpoint):
+    from vllm.forward_context import set_forward_context
+
+    loaded = load(checkpoint)
+    layers, graphs = loaded.model.language_model.model.layers, []
+
+    def forward(x, positions):
+        residual = None
+        for layer in layers:
+            x, residual = layer(x, residual, positions)
+        return x, residual
+
+    def keep(graph, inputs):
+        graphs.append((graph, inputs))
+        return graph
+
+    prompt, token = ((torch.randn(n, 256).half(), torch.arange(n)) for n in (512, 1))
+    for tensor in prompt:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    with torch.no_grad(), set_forward_context(None, loaded.config):
+        with torch.compiler.set_stance("default"):
+            torch.compile(forward, backend=keep, fullgraph=True)(*prompt)
+        ((graph, inputs),) = graphs
+        swaps = {id(old): new for old, new in zip(prompt, token, strict=True)}
+        traced = graph(*(swaps.get(id(i), i) if torch.is_tensor(i) else 1 for i in inputs))
+        assert all(map(torch.equal, traced, forward(*token)))

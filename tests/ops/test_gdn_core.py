@@ -1,0 +1,168 @@
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from inference_patches.ops import gdn_core
+from inference_patches.suites.decode.samples import gdn_sample
+from inference_patches.suites.support import timing
+from tests.oracles.weights import roundings
+from tests.support.tensors import poisoned, same_bits
+
+ROUTES = pytest.mark.parametrize("route", [gdn_core.step_into, gdn_core.unfused_step_into])
+STATE_TYPES = pytest.mark.parametrize("state_type", [torch.float32, torch.float16])
+
+
+def stepped(route, sample):
+    out, intact = poisoned(*sample.norm.z.shape, sample.norm.z.device)
+    route(out, *sample)
+    assert intact()
+    return out
+
+
+def with_batch(sample, **fields):
+    like = sample.batch.starts
+    tensors = {name: like.new_tensor(v) for name, v in fields.items() if isinstance(v, list)}
+    return sample._replace(batch=sample.batch._replace(**fields | tensors))
+
+
+def part(sample, start, stop, **fields):
+    """Some tokens of a sample with one sequence, on the same cache."""
+    tokens = gdn_core.Tokens(*(tensor[start:stop] for tensor in sample.tokens))
+    sample = sample._replace(tokens=tokens, norm=sample.norm._replace(z=sample.norm.z[start:stop]))
+    bounds = {"starts": [0, stop - start], "lengths": [9 + stop], "longest": stop - start}
+    return with_batch(sample, **bounds | fields)
+
+
+def caches_equal(first, second):
+    return all(same_bits(a, b) for a, b in zip(first.cache, second.cache, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("counts", "heads"), [([1, 15, 16, 17, 0, 2, 33], (4, 12)), ([300], (1, 2))]
+)
+@pytest.mark.parametrize("fresh", [False, True])
+def test_agrees_with_the_chunked_rule_of_transformers(device, counts, heads, fresh):
+    sample = gdn_sample(counts, device, heads=heads)
+    if fresh:
+        sample = with_batch(sample, lengths=counts)
+        for stored in sample.cache:
+            stored.fill_(torch.nan)
+    (qkv, b, a), norm, batch, cache, layer = sample
+    histories, states = (stored.nan_to_num().cpu().float() for stored in cache)
+    (convolved, intact), (out, also_intact) = (poisoned(*t.shape, device) for t in (qkv, norm.z))
+    gdn_core.convolve_into(convolved, qkv, batch, cache, layer)
+    gdn_core.recur_into(out, gdn_core.Tokens(convolved, b, a), batch, cache, layer)
+    assert intact() and also_intact()
+
+    g = (-layer.log_rates.exp() * functional.softplus(a.float() + layer.decay_biases)).cpu()
+    bounds = itertools.starmap(slice, itertools.pairwise(batch.starts.tolist()))
+    for (slot,), own in zip(batch.tables.tolist(), bounds, strict=True):
+        if own.start == own.stop:
+            assert cache.states[slot].nan_to_num().cpu().equal(states[slot])
+            continue
+        inputs = torch.cat((histories[slot], qkv[own].cpu())).double()
+        sums = functional.conv1d(inputs.T, layer.taps.cpu().double()[:, None], groups=qkv.shape[1])
+        assert roundings(convolved[own], functional.silu(sums.T)) <= 1.5
+        assert cache.histories[slot].cpu().equal(inputs[-3:].half())
+
+        by_head = convolved[None, own].cpu().float().unflatten(2, (-1, 128))
+        q, k, v = by_head.split([heads[0], *heads], dim=2)
+        expected, state = modeling_qwen3_5.torch_chunk_gated_delta_rule(
+            *(tensor.repeat_interleave(heads[1] // heads[0], dim=2) for tensor in (q, k)),
+            v,
+            g[None, own],
+            b[None, own].cpu().float().sigmoid(),
+            initial_state=states[slot, None].mT,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        assert roundings(out[own], expected[0].flatten(1).double()) <= 1.5
+        torch.testing.assert_close(cache.states[slot].cpu(), state[0].mT, rtol=1e-4, atol=1e-4)
+
+
+def test_the_chunks_of_a_prompt_change_no_bit(device):
+    whole = gdn_sample([100], device)
+    chunked = whole.with_own_cache()
+    cuts = itertools.pairwise([0, 37, 38, 40, 48, 100])
+    chunks = [stepped(gdn_core.step_into, part(chunked, *cut)) for cut in cuts]
+    assert same_bits(torch.cat(chunks), stepped(gdn_core.step_into, whole))
+    assert caches_equal(chunked, whole)
+
+
+@STATE_TYPES
+@pytest.mark.parametrize("heads", [(4, 12), (2, 2), (1, 4)])
+def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, heads):
+    counts = [1, 8, 0, 3, 5, 1] * (40 if device.type == "cuda" else 1)
+    fused = gdn_sample(counts, device, 7, heads, state_type)
+    fused = with_batch(
+        fused,
+        lengths=[count + at % 4 for at, count in enumerate(counts)],
+        accepted=[1 + at % 7 for at in range(len(counts))],
+        drafts=[count - 1 if at % 5 else -1 for at, count in enumerate(counts)],
+    )
+    fused = fused._replace(norm=fused.norm._replace(activation=["silu", "sigmoid"][heads[0] % 2]))
+    assert gdn_core.is_one_launch(fused.batch, fused.cache)
+    unfused = fused.with_own_cache()
+    for _ in range(3):
+        out = stepped(gdn_core.step_into, fused)
+        assert same_bits(out, stepped(gdn_core.unfused_step_into, unfused))
+        assert caches_equal(fused, unfused)
+
+
+@ROUTES
+@STATE_TYPES
+@pytest.mark.parametrize("next_drafts", [3, -1])
+@pytest.mark.parametrize("accepted", [1, 2, 3, 4])
+def test_any_number_of_accepted_drafts_gives_plain_decodings_bits(
+    device, route, state_type, next_drafts, accepted
+):
+    plain = gdn_sample([9], device, 3, state_type=state_type)
+    drafted = plain.with_own_cache()
+    expected = torch.cat([stepped(route, part(plain, at, at + 1)) for at in range(9)])
+
+    first = part(drafted, 0, 4, accepted=[1], drafts=[3])
+    wrong = gdn_core.Tokens(*(tensor.clone() for tensor in first.tokens))
+    for tensor in wrong:
+        tensor[accepted:].normal_()
+    assert same_bits(stepped(route, first._replace(tokens=wrong))[:accepted], expected[:accepted])
+    stop = accepted + max(1, 1 + next_drafts)
+    second = part(drafted, accepted, stop, accepted=[accepted], drafts=[next_drafts])
+    assert same_bits(stepped(route, second), expected[accepted:stop])
+    third = part(drafted, stop, stop + 1, accepted=[stop - accepted], drafts=[-1])
+    assert same_bits(stepped(route, third), expected[stop : stop + 1])
+
+
+@ROUTES
+@pytest.mark.parametrize(("length", "column"), [(16, 0), (17, 1), (48, 2)])
+def test_a_sequence_uses_the_slot_in_which_its_context_ends(device, route, length, column):
+    sample = gdn_sample([1, 1, 1], device)
+    moving = part(sample, 0, 1, tables=[[2, 0, 1]], lengths=[length], slot_tokens=16)
+    fixed = with_batch(moving.with_own_cache(), tables=[[[2, 0, 1][column]]])
+    assert same_bits(stepped(route, moving), stepped(route, fixed)) and caches_equal(moving, fixed)
+
+
+@ROUTES
+def test_a_graph_of_four_rows_serves_fewer_and_its_padding_touches_no_state(device, route):
+    sample = gdn_sample([1] * 4, device)
+    out = torch.empty_like(sample.norm.z, memory_format=torch.contiguous_format)
+    tables = sample.batch.tables.clone()
+
+    def step():
+        route(out, *sample)
+
+    replay = timing.capture(step).replay if device.type == "cuda" else step
+    for live in (4, 3, 1, 4):
+        sample.batch.starts.copy_(torch.arange(5).clamp(max=live))
+        sample.batch.tables.copy_(tables)[live:] = -1
+        sample.tokens.qkv.normal_()[live:] = torch.nan
+        alone = sample.with_own_cache()
+        rows = [
+            stepped(route, part(alone, at, at + 1, tables=tables[at, None])) for at in range(live)
+        ]
+        out.fill_(torch.nan)
+        replay()
+        assert same_bits(out[:live], torch.cat(rows)) and not out[live:].any()
+        assert caches_equal(sample, alone)

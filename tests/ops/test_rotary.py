@@ -1,0 +1,88 @@
+import pytest
+import torch
+from transformers import Qwen3_5TextConfig
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from inference_patches.ops import attention, gated_product, rotary
+from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
+from inference_patches.suites.decode.samples import rotary_sample
+from tests.oracles.weights import roundings
+from tests.support.tensors import poisoned, same_bits
+
+SHAPES = pytest.mark.parametrize(
+    ("heads", "sections"),
+    [
+        (RANK_OF_27B, (11, 11, 10)),
+        (Heads(8, 4, 64, 16), (4, 2, 2)),
+        (Heads(3, 1, 128, 16), (24, 20, 20)),
+    ],
+)
+
+
+def applied(inputs, fused):
+    projected, positions, layer, cache, slots = inputs
+    cache = cache._replace(values=cache.values.clone())
+    shape = rotary.allocate(projected, cache).queries.shape
+    rows, guards = zip(
+        *(poisoned(shape[0], shape[1:].numel(), projected.device) for _ in range(2)), strict=True
+    )
+    out = rotary.Outputs(*(tensor.view(shape) for tensor in rows))
+    rotary.apply_into(out, projected, positions, layer, cache, slots, fused)
+    assert all(intact() for intact in guards)
+    return *out, cache.values
+
+
+@SHAPES
+@pytest.mark.parametrize("has_axes", [True, False])
+def test_agrees_with_transformers(device, heads, sections, has_axes):
+    inputs = rotary_sample(37, device, heads=heads, sections=sections)
+    parameters = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
+    parameters["partial_rotary_factor"] = 2 * sum(sections) / heads.size
+    config = Qwen3_5TextConfig(head_dim=heads.size, rope_parameters=parameters)
+    rope = modeling_qwen3_5.Qwen3_5TextRotaryEmbedding(config)
+    angles = torch.arange(len(inputs.layer.table))[:, None] * rope.inv_freq
+    inputs.layer.table.copy_(torch.cat((angles.cos(), angles.sin()), dim=1))
+    inputs = inputs if has_axes else inputs._replace(positions=inputs.positions[0])
+    queries, gates, cache = (tensor.cpu() for tensor in applied(inputs, fused=True))
+
+    by_head = inputs.projected.cpu().view(37, -1, heads.size)
+    pairs, keys, values = by_head.split([2 * heads.queries, heads.kv, heads.kv], dim=1)
+    normed = []
+    for rows, weight in zip((pairs[:, ::2], keys), inputs.layer[:2], strict=True):
+        norm = modeling_qwen3_5.Qwen3_5RMSNorm(heads.size)
+        norm.weight.data = weight.cpu().float()
+        normed.append(norm(rows.float()[None]).detach())
+    turns = rope(normed[0], inputs.positions.cpu().expand(3, -1)[:, None])
+    exact = modeling_qwen3_5.apply_rotary_pos_emb(*normed, *turns, unsqueeze_dim=2)
+    slots = inputs.slots.cpu()
+    written = cache[slots // heads.block_size, :, slots % heads.block_size]
+    assert roundings(queries, exact[0][0].double()) <= 2.5
+    assert roundings(written[:, 0], exact[1][0].double()) <= 2.5
+    assert gates.equal(pairs[:, 1::2]) and written[:, 1].equal(values)
+    assert cache.count_nonzero() == written.count_nonzero()
+
+
+def test_sections_that_are_not_interleaved_follow_each_other():
+    assert rotary.frequency_axes([2, 3, 1], interleaved=False).tolist() == [0, 0, 1, 1, 1, 2]
+
+
+@SHAPES
+@pytest.mark.parametrize("e4m3", [False, True])
+def test_the_fused_launch_keeps_every_bit_and_skips_padding(device, heads, sections, e4m3):
+    inputs = rotary_sample(300, device, e4m3, heads, sections)
+    inputs.slots[5] = -1
+    inputs = inputs._replace(slots=inputs.slots[:-2])
+    fused, unfused = applied(inputs, True), applied(inputs, False)
+    assert all(same_bits(a.half(), b.half()) for a, b in zip(fused, unfused, strict=True))
+    assert fused[2][:, 0].flatten(2).any(dim=2).sum() == 297
+
+
+def test_attentions_own_gate_has_the_bits_of_a_gated_product(device):
+    queries, cache, batch, scale, _ = sample(RANK_OF_27B, [(1, 900), (4, 33), (2, 2)], True, device)
+    gates = 3 * torch.randn_like(queries)
+    fused, plain = torch.full_like(queries, torch.nan), torch.empty_like(queries)
+    attention.decode_into(fused, queries, cache, batch, scale, 4, gates)
+    attention.decode_into(plain, queries, cache, batch, scale, 4)
+    assert roundings(fused, (plain.double() * gates.double().sigmoid()).cpu()) <= 1.1
+    gated_product.product_into(plain.flatten(1), plain.flatten(1), gates.flatten(1), silu=False)
+    assert same_bits(fused, plain)
