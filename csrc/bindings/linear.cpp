@@ -20,11 +20,13 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
   const Device& device = Device::at(Tensor::common_device(norm.with(weight.with({&x, &out}))));
 
   if (tokens == 1 && !on_tensor_cores) {
-    const std::string kernel = "linear_gemv_" + weight.format() + weight.gemv_variant(bool(norm)) +
-                               (gated ? "_gated" : "");
+    std::string kernel = "linear_gemv_" + weight.format() + weight.gemv_variant(bool(norm)) +
+                         (gated ? "_gated" : "");
     const int threads = weight.gemv_threads();
     const int blocks =
         weight.gemv_blocks(device.resident_blocks(kernel, threads), bool(norm), parts);
+    const bool is_plain_fp8 = kernel == "linear_gemv_fp8" || kernel == "linear_gemv_fp8_block";
+    if (is_plain_fp8 && blocks == weight.quads()) kernel += "_one_quad";
     device.launch(kernel, {blocks}, threads, stream,
                   GemvArgs{weight.packed(), weight.share(blocks, parts), x.data(), norm.fields(),
                            out.data()});

@@ -34,12 +34,11 @@ __device__ __forceinline__ void project_one(const GdnProjectionArgs& args) {
   const int block = blockIdx.x;
   const Input input{args.x, args.norm};
   if (block < args.ba_blocks) {
-    // One quad a block: with no loop around it, the wider FP16 quad costs no extra registers.
-    gemv<BaQuad>(args.ba.weight, input, block, 1, SplitStore{args.ba});
+    gemv_one_quad<BaQuad>(args.ba.weight, input, block, SplitStore{args.ba});
     clear(args);
   } else {
-    gemv_share<QkvzQuad>(args.qkvz.weight, input, args.qkvz_share, block - args.ba_blocks,
-                         SplitStore{args.qkvz});
+    gemv<QkvzQuad>(args.qkvz.weight, input, range_of(args.qkvz_share, block - args.ba_blocks),
+                   SplitStore{args.qkvz});
   }
 }
 
@@ -76,5 +75,5 @@ KERNELS(fp8_fp16, Fp8Quad, Fp16Quad, 3, 3, 2)
 KERNELS(fp8_fp8, Fp8Quad, Fp8Quad, 3, 2, 2)
 KERNELS(fp8_block_fp16, Fp8BlockQuad, Fp16Quad, 3, 2, 1)
 KERNELS(fp8_block_fp8_block, Fp8BlockQuad, Fp8BlockQuad, 3, 2, 1)
-KERNELS(nvfp4_fp16, Nvfp4Quad, Fp16Quad, 4, 3, 2)
-KERNELS(nvfp4_nvfp4, Nvfp4Quad, Nvfp4Quad, 4, 3, 2)
+KERNELS(nvfp4_fp16, Nvfp4Quad, Fp16Quad, 3, 3, 2)
+KERNELS(nvfp4_nvfp4, Nvfp4Quad, Nvfp4Quad, 3, 3, 2)

@@ -3,11 +3,18 @@
 #include "sm70/linear/gemv.cuh"
 #include "sm70/linear/mma_wide.cuh"
 
+struct RowStore {
+  void* out;
+
+  __device__ __forceinline__ void operator()(int output, __half value) const {
+    static_cast<__half*>(out)[output] = value;
+  }
+};
+
 template <class Quad, int kParts, class Input>
 __device__ __forceinline__ void one_token(const GemvArgs& args) {
-  gemv_share<Quad, kParts>(
-      args.weight, Input{args.x, args.norm}, args.share, blockIdx.x,
-      [&](int output, __half value) { static_cast<__half*>(args.out)[output] = value; });
+  gemv<Quad, kParts>(args.weight, Input{args.x, args.norm}, range_of(args.share, blockIdx.x),
+                     RowStore{args.out});
 }
 
 template <class Quad, int kTokens>
@@ -39,6 +46,13 @@ __device__ __forceinline__ void batch(const MmaArgs& args) {
   GEMV_KERNEL(format##_gated, Quad, 2, PlainInput, blocks_per_sm)     \
   GEMV_KERNEL(format##_normed_gated, Quad, 2, NormedInput, normed_blocks)
 
+#define ONE_QUAD_KERNEL(format, Quad)                                                              \
+  extern "C" __global__ __launch_bounds__(kGemvMaxThreads,                                         \
+                                          3) void linear_gemv_##format##_one_quad(GemvArgs args) { \
+    gemv_one_quad<Quad>(args.weight, PlainInput{args.x, args.norm}, blockIdx.x,                    \
+                        RowStore{args.out});                                                       \
+  }
+
 #define MMA_KERNEL(format, Quad, tokens, blocks_per_sm)                                       \
   extern "C" __global__ __launch_bounds__(                                                    \
       kMmaWarps* kWarpSize, blocks_per_sm) void linear_mma##tokens##_##format(MmaArgs args) { \
@@ -59,7 +73,10 @@ __device__ __forceinline__ void batch(const MmaArgs& args) {
 GEMV_KERNELS(fp16, Fp16Quad, 1, 2)
 GEMV_KERNELS(fp8, Fp8Quad, 3, 3)
 GEMV_KERNELS(fp8_block, Fp8BlockQuad, 3, 2)
-GEMV_KERNELS(nvfp4, Nvfp4Quad, 4, 3)
+GEMV_KERNELS(nvfp4, Nvfp4Quad, 3, 3)
+
+ONE_QUAD_KERNEL(fp8, Fp8Quad)
+ONE_QUAD_KERNEL(fp8_block, Fp8BlockQuad)
 
 MMA_KERNELS(fp16, Fp16Quad, 1, 1)
 MMA_KERNELS(fp8, Fp8Quad, 2, 2)

@@ -15,8 +15,9 @@ constexpr int kMmaMaxTokens = 64;        // per block
 
 constexpr int kDequantizeThreads = 256;
 
-// Consecutive quads of outputs for each block: `base`, and one more for the first `extra` blocks.
+// The blocks take quads of outputs in turns: `base` each, and the first `extra` blocks one more.
 struct QuadShare {
+  int blocks;
   int base;
   int extra;
 };

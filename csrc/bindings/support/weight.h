@@ -30,7 +30,7 @@ class Weight {
   // An output takes `parts` rows.
   int gemv_blocks(int resident_blocks, bool is_normed, int parts = 1) const;
   QuadShare share(int blocks, int parts = 1) const {
-    return {quads() / parts / blocks, quads() / parts % blocks};
+    return {blocks, quads() / parts / blocks, quads() / parts % blocks};
   }
 
  private:

@@ -50,18 +50,30 @@ __device__ __forceinline__ float row_dot(const Quad& quad, int row,
   return sum;
 }
 
-// Computes `count` quads of outputs from quad `first`, and calls store(output, value) for each real
-// one. An output takes one row, or with kParts == 2 a gate's row and an up row.
-template <class Quad, int kParts = 1, class Input, class Store>
-__device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& input, int first,
-                                     int count, Store store) {
+// A block's quads of outputs.
+struct QuadRange {
+  int first, stride, count;
+};
+
+__device__ __forceinline__ QuadRange range_of(const QuadShare& share, int block) {
+  return {block, share.blocks, share.base + (block < share.extra)};
+}
+
+// Calls store(output, value) for each real output of the range. An output takes one row, or with
+// kParts == 2 a gate's row and an up row.
+template <class Quad, int kParts = 1, int kMaxSteps = kGemvMaxQuads, class Input, class Store>
+__device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& input,
+                                     const QuadRange& range, Store store) {
   constexpr int kMaxWarps = kGemvMaxThreads / kWarpSize;
-  __shared__ float partials[kGemvMaxQuads][kGemvMaxThreads];
-  __shared__ float row_scales[kGemvMaxQuads * kQuadRows];
+  // For wider quads, more resident warps hide latency better than a second buffer does.
+  constexpr bool kLoadsAhead = sizeof(Quad) < sizeof(Fp8Quad);
+  __shared__ float partials[kMaxSteps][kGemvMaxThreads];
+  __shared__ float row_scales[kMaxSteps * kQuadRows];
+  const int first = range.first, count = range.count;
   const unsigned thread = threadIdx.x, lane = thread % kWarpSize, steps = count * kParts;
   const int outputs = unsigned(weight.rows) / kParts, part_quads = unsigned(outputs) / kQuadRows;
   const auto quad_of = [&](unsigned step) {
-    return first + step / kParts + step % kParts * part_quads;
+    return first + step / kParts * range.stride + step % kParts * part_quads;
   };
   float row_scale = 0.0f;
   __builtin_assume(weight.groups > 0 && steps > 0);
@@ -88,10 +100,15 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
 
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
+      Quad next;
+      if (kLoadsAhead && step + 1 < steps) next.load(weight, quad_of(step + 1), group);
       const float dots[] = {row_dot(quad, 0, x), row_dot(quad, 1, x), row_dot(quad, 2, x),
                             row_dot(quad, 3, x)};
-      // Into the same registers: more resident warps hide latency better than a second buffer.
-      if (step + 1 < steps) quad.load(weight, quad_of(step + 1), group);
+      if (kLoadsAhead) {
+        quad = next;
+      } else if (step + 1 < steps) {
+        quad.load(weight, quad_of(step + 1), group);
+      }
       const float earlier = pass_start ? partials[step][thread] : 0.0f;
       partials[step][thread] = earlier + scatter_sums<8>(dots, lane);
     }
@@ -113,14 +130,14 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
     };
     __half value = finish(own * kParts);
     if constexpr (kParts == 2) value = gated_value(finish(own * kParts + 1), value, true);
-    const int output = (first + own) * kQuadRows + lane / 8;
+    const int output = (first + own * range.stride) * kQuadRows + lane / 8;
     if (lane % 8 == 0 && output < outputs) store(output, value);
   }
 }
 
-template <class Quad, int kParts = 1, class Input, class Store>
-__device__ __forceinline__ void gemv_share(const PackedWeight& weight, const Input& input,
-                                           const QuadShare& share, int block, Store store) {
-  gemv<Quad, kParts>(weight, input, block * share.base + min(block, share.extra),
-                     share.base + (block < share.extra), store);
+// With no loop around it, a quad needs fewer registers and instructions.
+template <class Quad, class Input, class Store>
+__device__ __forceinline__ void gemv_one_quad(const PackedWeight& weight, const Input& input,
+                                              int quad, Store store) {
+  gemv<Quad, 1, 1>(weight, input, {quad, 0, 1}, store);
 }
