@@ -1,6 +1,7 @@
 """Which models get our decoder layers, and that vLLM's compiler can trace them."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -8,13 +9,6 @@ import torch
 from inference_patches import envs
 from inference_patches.errors import SetupError
 from tests.support.checkpoints import small_mistral, unquantized
-
-
-@pytest.fixture
-def route(host):
-    from inference_patches.hosts.vllm.decoder.route import route
-
-    return route
 
 
 def test_an_unquantised_model_keeps_the_hosts_layers(load, checkpoint, tmp_path):
@@ -27,26 +21,27 @@ def test_lora_keeps_the_hosts_layers(load, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("module", "attribute", "value", "reason"),
     [
-        (lambda layers: setattr(layers[1], "layer_scale", True), "it scales its blocks' outputs"),
-        (lambda layers: setattr(layers[3].self_attn, "attn_output_gate", False), "no output gate"),
-        (lambda layers: setattr(layers[3].self_attn.rotary_emb, "is_neox_style", False), "RoPE"),
-        (lambda layers: setattr(layers[2].mlp.down_proj, "bias", torch.nn.Parameter()), "a bias"),
+        ("1", "layer_scale", True, "it scales its blocks' outputs"),
+        ("3.self_attn", "attn_output_gate", False, "no output gate"),
+        ("3.self_attn.rotary_emb", "is_neox_style", False, "RoPE"),
+        ("2.mlp.down_proj", "bias", torch.nn.Parameter(), "a bias"),
     ],
 )
-def test_one_layer_outside_the_contract_leaves_all_to_the_host(
-    load, route, checkpoint, tmp_path, change, reason
+def test_one_layer_outside_the_contract_stops_the_invariant_mode(
+    load, checkpoint, monkeypatch, module, attribute, value, reason
 ):
-    loaded = load(unquantized(checkpoint, tmp_path / "model"))
+    from inference_patches.hosts.vllm import v0_19
+    from inference_patches.hosts.vllm.decoder.route import route
+
+    with mock.patch.object(v0_19, "after_load"):
+        loaded = load(checkpoint)
     layers = loaded.model.language_model.model.layers
-    change(layers)
+    monkeypatch.setattr(layers.get_submodule(module), attribute, value)
+    routes = dataclasses.replace(envs.requested_routes(), batch_invariant=True)
     with pytest.raises(SetupError, match=f"BATCH_INVARIANT=1 needs .*{reason}"):
-        route(
-            loaded.model,
-            dataclasses.replace(envs.requested_routes(), batch_invariant=True),
-            loaded.config,
-        )
+        route(loaded.model, routes, loaded.config)
     assert not any(hasattr(layer, "fused") for layer in layers)
 
 

@@ -52,7 +52,7 @@ def _with_an_e4m3_cache(model, scale):
 def load(folder, swap_b_and_a=False, e4m3_cache=False):
     config = json.loads((folder / "config.json").read_text())
     config.pop("quantization_config", None)
-    state = dequantized_state(folder)
+    state = {n: t for n, t in dequantized_state(folder).items() if not n.startswith("mtp.")}
     if swap_b_and_a:
         for b in [name for name in state if "in_proj_b" in name]:
             a = b.replace("in_proj_b", "in_proj_a")

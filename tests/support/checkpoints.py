@@ -12,7 +12,7 @@ from inference_patches.checkpoints.writer import random_tensor
 from tests.oracles import model as oracle
 
 LAYERS = "model.language_model.layers"
-EMBEDDING_GAIN = 4
+EMBEDDING_GAIN = 6
 
 
 def altered(source, folder, change):
