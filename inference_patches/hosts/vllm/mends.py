@@ -66,3 +66,19 @@ def allow_expandable_segments() -> None:
         CustomAllreduce.all_reduce = lambda self, x, **options: reduce(
             self, x, **options | {"registered": False}
         )
+
+
+@functools.cache
+def stop_while_starting() -> None:
+    """vLLM swallows a SIGTERM that comes while its engine loads, and goes on to serve."""
+    from vllm.v1.engine import utils
+
+    wait = utils.wait_for_engine_startup
+
+    def until_stopped(*args: Any, **kwargs: Any) -> None:
+        try:
+            wait(*args, **kwargs)
+        except KeyboardInterrupt:  # which is what its handler makes of SIGTERM too
+            raise SystemExit("Stopped while starting.") from None
+
+    utils.wait_for_engine_startup = until_stopped

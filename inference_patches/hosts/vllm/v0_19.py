@@ -12,6 +12,7 @@ ATTENTION_BACKEND = "inference_patches.hosts.vllm.attention.VoltaBackend"
 
 def register(routes: Routes) -> None:
     mends.capture_the_largest_batch()
+    mends.stop_while_starting()
     if routes.linear:
         from inference_patches.hosts.vllm import completeness, detection, quantization
 
