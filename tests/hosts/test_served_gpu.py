@@ -166,10 +166,8 @@ def test_speculation_keeps_the_fusions(ready, checkpoint, scratch):
     draft, target = sorted(ready[0].route_reports(), key=len)
     assert "decoder: 1 fused" in draft and "1 Volta with an FP16 cache" in draft
     assert "decoder: 4 fused" in target and served.FUSED in target
-    # Decode only: with MTP, stock vLLM's own log-probabilities of the prompt are wrong too.
     model = oracles.load(model_for("speculation", checkpoint, scratch))
-    _, decode = served.worst_distances(ready[0], model)
-    assert decode <= served.TOLERANCE
+    assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
 @on("invariant invariant-speculation")

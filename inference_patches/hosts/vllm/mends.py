@@ -82,3 +82,18 @@ def stop_while_starting() -> None:
             raise SystemExit("Stopped while starting.") from None
 
     utils.wait_for_engine_startup = until_stopped
+
+
+@functools.cache
+def keep_the_prompts_states() -> None:
+    """A draft's graphs reuse the memory from which vLLM later takes `prompt_logprobs`."""
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    sample = GPUModelRunner.sample_tokens
+
+    def from_a_copy(runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
+        if runner.num_prompt_logprobs and (step := runner.execute_model_state) is not None:
+            runner.execute_model_state = step._replace(hidden_states=step.hidden_states.clone())
+        return sample(runner, *args, **kwargs)
+
+    GPUModelRunner.sample_tokens = from_a_copy

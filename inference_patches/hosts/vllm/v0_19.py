@@ -41,6 +41,7 @@ def before_load(vllm_config: Any) -> None:
     mends.allow_one_sequence()
     if vllm_config.speculative_config:
         gdn_backend.follow_speculation()
+        mends.keep_the_prompts_states()
     if vllm_config.parallel_config.tensor_parallel_size > 1 and admission.has_gpu():
         mends.allow_expandable_segments()
         peer_guard.guard(Worker)
