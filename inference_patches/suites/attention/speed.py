@@ -49,13 +49,13 @@ def _attention_row(
 
 
 def _gdn_row(device: torch.device) -> dict[str, Any]:
-    tokens, norm, *state = inputs = gdn_sample([_CHUNK], device)
+    tokens, norm, batch, cache, layer = gdn_sample([_CHUNK], device)
     out = norm.z.new_empty(norm.z.shape)
     contenders: dict[str, Callable[[], timing.Call]] = {
-        "ours": lambda: partial(gdn_core.recur_into, out, tokens, *state)
+        "ours": lambda: partial(gdn_core.recur_into, out, tokens, batch, cache, layer)
     }
     if _has_peer():
-        contenders["triton"] = lambda: peers.volta_triton_gdn_prefill(tokens, inputs.cache.states)
+        contenders["triton"] = lambda: peers.volta_triton_gdn_prefill(tokens, cache.states)
     return timing.timed_row(f"GDN prefill {_CHUNK}", contenders, _LARGE)
 
 

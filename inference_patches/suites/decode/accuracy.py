@@ -95,7 +95,8 @@ def _exact_gdn(inputs: samples.GdnSample, convolved: torch.Tensor) -> list[torch
 
 def _check_gdn(device: torch.device) -> Iterator[Check]:
     inputs = samples.gdn_sample([1, 15, 16, 17, 70], device)
-    tokens, norm, *state = inputs.with_own_cache()
+    own = inputs.with_own_cache()
+    tokens, norm, state = own.tokens, own.norm, own[2:]
     convolved, heads = (GuardedOutput(len(t), t.shape[1], device) for t in (tokens.qkv, norm.z))
     gdn_core.convolve_into(convolved.target(), tokens.qkv, *state)
     gdn_core.recur_into(heads.target(), tokens._replace(qkv=convolved.target()), *state)
@@ -111,7 +112,10 @@ def _check_gdn(device: torch.device) -> Iterator[Check]:
             inputs = inputs._replace(batch=batch)
         results = []
         for step_into in (gdn_core.step_into, gdn_core.unfused_step_into):
-            out, own = GuardedOutput(*inputs.norm.z.shape[:2], device), inputs.with_own_cache()
+            out, own = (
+                GuardedOutput(sequences * (1 + drafts), norm.z.shape[1], device),
+                inputs.with_own_cache(),
+            )
             step_into(out.target(), *own)
             results.append([out.result(), *own.cache])
         yield same_bits(f"GDN step of {sequences} x {1 + drafts} = unfused", *results)

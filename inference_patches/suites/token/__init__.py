@@ -90,7 +90,8 @@ def _time(servers: Mapping[str, "Server"], times: Times, notes: list[str]) -> No
 
 def _measure(rounds: Rounds, scratch: Path, device: torch.device) -> Report:
     times: Times = defaultdict(dict)
-    kernels, notes = {}, []
+    kernels: dict[str, list[profile.Kernel]] = {}
+    notes: list[str] = []
     for servers in rounds:
         print(f"Timing {', '.join(servers)}.", file=sys.stderr)
         if "ours" in servers:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 CLIENTS = (4, 16, 32)
 ONE_CLIENT, SAMPLED, FIRST_TOKEN = "1 client", "1 client, top-k and top-p", "first token"
 _PROMPT_TOKENS, _TOKENS_IN_COMPANY = 1024, 96
-_SAMPLING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}  # as Qwen recommends
+_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95}  # as Qwen recommends
 _VOCABULARY = 248_320
 
 

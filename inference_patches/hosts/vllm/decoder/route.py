@@ -79,7 +79,7 @@ def _take_over(stack: Any, routes: envs.Routes, vllm_config: Any) -> None:
         layer.post_attention_layernorm = DecoderNorm(layer.post_attention_layernorm, fused, defers)
         if hasattr(layer, "self_attn"):
             layer.self_attn.attn.rotary = mixers.rotary_layer(layer.self_attn)
-        layer.__class__, layer.fused, layer.routes_taken = routed(type(layer)), fused, taken
+        layer.__class__, layer.fused, layer.routes_taken = routed(layer.__class__), fused, taken
 
 
 def _adopt_heads(model: torch.nn.Module) -> None:
