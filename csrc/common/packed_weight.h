@@ -12,3 +12,10 @@ struct PackedWeight {
   int rows;    // N; codes and group scales are padded to whole quads
   int groups;  // K / kGroupSize
 };
+
+// Experts of one shape, one behind the other.
+struct StackedWeight {
+  PackedWeight first;
+  long long code_bytes, scale_bytes;  // of one
+  int experts;
+};

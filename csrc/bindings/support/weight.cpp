@@ -46,6 +46,19 @@ PackedWeight Weight::packed() const {
           static_cast<const float*>(row_scales_.data()), rows(), groups_};
 }
 
+StackedWeight Weight::stacked(int experts, int64_t rows_of_each) const {
+  if (rows_of_each % kGroupSize || rows() != experts * rows_of_each) {
+    row_scales_.refuse("be " + std::to_string(rows_of_each) + " for each expert, a multiple of 16");
+  }
+  if (reinterpret_cast<uintptr_t>(row_scales_.data()) % 16)
+    row_scales_.refuse("be aligned to 16 bytes");
+  PackedWeight first = packed();
+  first.rows = rows_of_each;
+  const int64_t lines = rows_of_each / kQuadRows;
+  return {first, lines * codes_.size(1), group_scales_ ? lines * group_scales_->size(1) : 0,
+          experts};
+}
+
 std::vector<const Tensor*> Weight::with(std::vector<const Tensor*> others) const {
   others.insert(others.end(), {&codes_, &row_scales_});
   if (group_scales_) others.push_back(&*group_scales_);

@@ -20,6 +20,8 @@ class Weight {
   int rows() const { return row_scales_.size(0); }
   int quads() const { return ceil_div(rows(), kQuadRows); }
   PackedWeight packed() const;
+  // Requires it to be so many experts of so many rows, in whole groups.
+  StackedWeight stacked(int experts, int64_t rows_of_each) const;
 
   // `others`, followed by this weight's tensors.
   std::vector<const Tensor*> with(std::vector<const Tensor*> others) const;

@@ -1,0 +1,86 @@
+"""The routed experts of one TP4 rank of Flash-Next."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from inference_patches.formats.packed import PackedWeight
+from inference_patches.formats.stored_linear import Stored, pack
+from inference_patches.ops import moe, read_floor
+from inference_patches.runtime import devices
+from inference_patches.suites.support import timing
+from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64
+from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
+
+_EXPERTS, _CHOICES, _HIDDEN, _WIDTH = 512, 10, 2560, 160
+_DISTINCT = 16  # experts that are made, and repeated to fill a layer
+_FOUR_ROUNDINGS = 3.5  # gate, up, their product, and in prefill each expert's output
+
+
+def _stored(device: torch.device) -> list[Stored]:
+    sizes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
+    return [random_stored("nvfp4", _DISTINCT * rows, columns, device) for rows, columns in sizes]
+
+
+def verify(device: torch.device) -> Iterator[Check]:
+    moe.prepare(device)
+    logits = 3 * random_activations(100, _EXPERTS + 1, device)
+    routing = moe.route(logits, _CHOICES, renormalize=True)
+    best = logits[:, :-1].topk(_CHOICES).values
+    is_right = torch.equal(logits.gather(1, routing.chosen.long()), best)
+    yield Check(f"the best {_CHOICES} of {_EXPERTS}", is_right, "by their logits")
+    yield close_to_fp64("their weights", routing.weights.half(), best.double().softmax(1), 1.5)
+
+    stored = _stored(device)
+    experts = moe.Experts(*map(pack, stored))
+    gate_up, down = (exact_weight(stack).unflatten(0, (_DISTINCT, -1)) for stack in stored)
+    for tokens in (1, 8, moe.MAX_UNGROUPED_TOKENS + 1):
+        x, out = random_activations(tokens, _HIDDEN, device), GuardedOutput(tokens, _HIDDEN, device)
+        routing = moe.route(random_activations(tokens, _DISTINCT + 1, device), _CHOICES, True)
+        moe.mix_into(out.target(), x, experts, routing)
+        gates, ups = torch.einsum("th,enh->ten", x.double(), gate_up).chunk(2, dim=2)
+        weights = gates.new_zeros(tokens, _DISTINCT).scatter(
+            1, routing.chosen.long(), routing.weights.double()
+        )
+        inner = weights[..., None] * gates * gates.sigmoid() * ups
+        exact = torch.einsum("tew,ehw->th", inner, down)
+        yield close_to_fp64(f"experts M={tokens}", out.result(), exact, _FOUR_ROUNDINGS)
+
+
+def _repeated(weight: PackedWeight, times: int) -> PackedWeight:
+    codes, group_scales, row_scales = (torch.cat([part] * times) for part in weight.tensors())
+    return weight._replace(codes=codes, group_scales=group_scales, row_scales=row_scales)
+
+
+def _row(tokens: int, layer: moe.Experts, device: torch.device) -> dict[str, Any]:
+    """Each call takes other experts, so L2 stays cold."""
+    x, out = (random_activations(tokens, _HIDDEN, device) for _ in range(2))
+    size = sum(part.nbytes for stack in layer for part in stack.tensors()) // _EXPERTS
+    size *= min(_EXPERTS, tokens * _CHOICES)
+    order = torch.randperm(_EXPERTS, dtype=torch.int32, device=device)
+
+    def ours() -> timing.Call:
+        nonlocal order
+        routing = moe.route(random_activations(tokens, _EXPERTS + 1, device), _CHOICES, True)
+        if (pairs := tokens * _CHOICES) < _EXPERTS:
+            routing.chosen.view(-1).copy_((order := order.roll(pairs))[:pairs])
+        return partial(moe.mix_into, out, x, layer, routing)
+
+    contenders = {"ours": ours, "floor": partial(read_floor.reader, size, device)}
+    return timing.timed_row(f"experts M={tokens}", contenders, size)
+
+
+def bench(device: torch.device) -> timing.Report:
+    moe.prepare(device)
+    layer = moe.Experts(*(_repeated(pack(s), _EXPERTS // _DISTINCT) for s in _stored(device)))
+    rows = [_row(tokens, layer, device) for tokens in (1, 4, 16, 2048)]
+    if not devices.is_real_volta(device):
+        rows[-1]["label"] = "emulated m8n8k4"
+    logits = random_activations(1, _EXPERTS + 1, device)
+    router = {"ours": lambda: partial(moe.route, logits, _CHOICES, True)}
+    rows.append(timing.timed_row(f"the best {_CHOICES} of {_EXPERTS}", router, logits.nbytes))
+    return timing.Report(
+        rows, [f"M=1, ours / floor: {rows[0]['ours_us'] / rows[0]['floor_us']:.2f}"]
+    )

@@ -1,0 +1,101 @@
+import pytest
+import torch
+
+from inference_patches.formats.stored_linear import pack
+from inference_patches.ops import moe
+from tests.oracles.weights import dense, random_stored, roundings
+from tests.support.tensors import activations, poisoned, same_bits
+
+
+@pytest.fixture(autouse=True)
+def prepared(device):
+    moe.prepare(device)
+
+
+def random_experts(format, count, hidden, width, device):
+    stored = [
+        random_stored(format, *size, device)
+        for size in ((count * 2 * width, hidden), (count * hidden, width))
+    ]
+    exact = [dense(stack).to(device).unflatten(0, (count, -1)) for stack in stored]
+    return moe.Experts(*map(pack, stored)), *exact
+
+
+def random_logits(tokens, count, device):
+    return (3 * torch.randn(tokens, count + 1, device=device)).half()
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize(("count", "choices"), [(512, 10), (33, 32), (3, 3), (8, 1)])
+def test_the_router_picks_the_largest_and_of_equals_the_first(device, count, choices, renormalize):
+    logits = random_logits(37, count, device)
+    logits[:9] = logits[:9].round() + 0.5
+    logits[9] = -logits[9].abs() - 1
+    routing = moe.route(logits, choices, renormalize)
+    for row, chosen, weights, opening in zip(logits.cpu().double(), *routing, strict=True):
+        values = row.tolist()
+        best = sorted(range(count), key=lambda expert: -values[expert])[:choices]
+        exact = row[best].exp() / (row[best] if renormalize else row[:-1]).exp().sum()
+        assert chosen.tolist() == best
+        torch.testing.assert_close(weights.cpu().double(), exact, rtol=1e-5, atol=1e-12)
+        torch.testing.assert_close(opening.cpu(), row[-1:].sigmoid().half())
+
+
+def test_a_row_of_nan_that_pads_a_graph_still_names_real_experts(device):
+    chosen = moe.route(random_logits(2, 40, device) * torch.nan, 10, True).chosen
+    assert chosen.min() >= 0 and chosen.max() < 40
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 64, 65, 150])
+@pytest.mark.parametrize(
+    ("format", "count", "choices", "hidden", "width"),
+    [
+        ("nvfp4", 12, 10, 2560, 160),
+        ("nvfp4", 512, 10, 48, 16),
+        ("nvfp4", 4, 4, 256, 640),
+        *((format, 5, 2, 384, 128) for format in ("fp16", "fp8", "fp8_block")),
+    ],
+)
+def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens):
+    experts, gate_up, down = random_experts(format, count, hidden, width, device)
+    x = activations(tokens, hidden, device)
+    routing = moe.route(random_logits(tokens, count, device), choices, True)
+    (out, guards_intact), (again, _) = (poisoned(tokens, hidden, device) for _ in range(2))
+    moe.mix_into(out, x, experts, routing)
+    moe.mix_into(again, x, experts, routing)
+
+    exact = torch.zeros(tokens, hidden, dtype=torch.float64, device=device)
+    for expert in range(count):
+        gate, up = (x.double() @ gate_up[expert].T).chunk(2, dim=1)
+        weights = (routing.weights * (routing.chosen == expert)).sum(1, keepdim=True)
+        exact += weights * (gate * gate.sigmoid() * up) @ down[expert].T
+    # Gate, up, their product and in prefill each expert's output are rounded too.
+    assert roundings(out, exact.cpu()) <= 3.5
+    assert guards_intact() and same_bits(out, again)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_a_graph_follows_new_choices(tokens):
+    device = torch.device("cuda:0")
+    moe.prepare(device)
+    experts, *_ = random_experts("nvfp4", 16, 256, 32, device)
+    x, logits = activations(tokens, 256, device), random_logits(tokens, 16, device)
+    moe.moe(x, logits, 4, True, experts)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, _ = moe.moe(x, logits, 4, True, experts)
+    logits.copy_(random_logits(tokens, 16, device))
+    graph.replay()
+    assert same_bits(out, moe.moe(x, logits, 4, True, experts)[0])
+
+
+def test_what_is_outside_the_contract_is_named(device):
+    experts, *_ = random_experts("nvfp4", 4, 64, 16, device)
+    x = activations(2, 64, device)
+    assert moe.refusal(x, experts, 2) is None
+    assert "picks 5 of 4" in moe.refusal(x, experts, 5)
+    assert "not float16" in moe.refusal(x.float(), experts, 2)
+    assert "same experts" in moe.refusal(
+        x, experts._replace(down=experts.down.row_range(0, 128)), 2
+    )
+    assert "40 wide" in moe.size_refusal(512, 10, 2560, 40)
