@@ -49,9 +49,10 @@ int tile_for(int group) {
   return std::min({6, 4, 2}, [&](int a, int b) { return cost(a) < cost(b); });
 }
 
+// With `by_address`, the tables are the indexer's.
 void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_capsule,
             const py::capsule& starts_capsule, const py::capsule& lengths_capsule,
-            const py::capsule& tables_capsule, int max_queries, float scale,
+            const py::capsule& tables_capsule, bool by_address, int max_queries, float scale,
             const std::optional<py::capsule>& gates_capsule, const py::capsule& out_capsule,
             const py::capsule& scratch_capsule, uintptr_t stream) {
   const Cache cache(cache_capsules);
@@ -65,7 +66,8 @@ void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_caps
   const int sequences = lengths.size(0);
   const Tensor starts(starts_capsule, "starts", kInt32, {sequences + 1}, 4);
   const Tensor tables(tables_capsule, "tables", kInt32, {sequences, kAny}, 4, kStrided);
-  const int64_t max_length = tables.size(1) * cache.block_size();
+  const PagedCache paged = by_address ? cache.by_address() : cache.paged();
+  const int64_t max_length = tables.size(1) * paged.block_size;
   if (max_length > kMaxLength)
     tables.refuse("cover at most " + std::to_string(kMaxLength) + " tokens");
   if (max_queries < 1) throw py::value_error("max_queries must be positive");
@@ -74,8 +76,9 @@ void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_caps
       cache.device_with({&queries, gates.get(), &out, &lengths, &starts, &tables, &scratch});
 
   const int group = heads / cache.kv_heads(), tile = tile_for(group), tiles = ceil_div(group, tile);
-  // One long row fills the card. Nothing of the batch may enter here, or a row's bits would vary.
-  const int blocks = kDecodeBlocksPerSm * device.sm_count();
+  // One long row fills the card. In dense attention nothing of the batch may enter here, or a row's
+  // bits would vary. A selection is short, and a whole prompt's rows come this way.
+  const int blocks = kDecodeBlocksPerSm * device.sm_count() / (by_address ? sequences : 1);
   const int max_splits = std::max(1, blocks / (cache.kv_heads() * tiles));
   const int64_t partials = int64_t{max_queries} * heads * max_splits;  // of a sequence
   const int64_t fitting =
@@ -88,7 +91,7 @@ void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_caps
   float* const partial_values = static_cast<float*>(scratch.data());
   for (int first = 0; first < sequences; first += per_launch) {
     const int count = std::min(per_launch, sequences - first);
-    const DecodeArgs args{cache.paged(),
+    const DecodeArgs args{paged,
                           queries.data(),
                           gates.data(),
                           out.data(),
@@ -99,7 +102,8 @@ void decode(const CacheCapsules& cache_capsules, const py::capsule& queries_caps
                           partial_values + count * partials * head_size,
                           queries.first_stride(),
                           tables.first_stride(),
-                          unsigned(ceil_div(int64_t{1} << 32, cache.block_size() / kTeamTokens)),
+                          cache.value_offset(),
+                          unsigned(ceil_div(int64_t{1} << 32, paged.block_size / kTeamTokens)),
                           count,
                           int(tokens),
                           int(max_length),

@@ -27,8 +27,8 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
     x.refuse("have at most " + std::to_string(kProjectionMaxTokens) + " rows");
   }
   const Weight qkvz(qkvz_capsules, "qkvz", x.size(1)), ba(ba_capsules, "ba", x.size(1));
-  if (qkvz.format() == "fp16" || (ba.format() != "fp16" && ba.format() != qkvz.format())) {
-    throw py::value_error("qkvz must be quantised, and ba fp16 or in the same format");
+  if (ba.format() != "fp16" && ba.format() != qkvz.format()) {
+    throw py::value_error("ba must be fp16 or in the format of qkvz");
   }
   const Norm norm(norm_capsules, x);
   norm.require_room_in_gemv(x, on_tensor_cores);

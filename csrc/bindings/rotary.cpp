@@ -1,15 +1,11 @@
 #include "sm70/rotary.h"
 
 #include "bindings/support/cache.h"
+#include "bindings/support/rope.h"
 
 namespace {
 
 constexpr int64_t kAny = Tensor::kAnySize;
-
-// The norms' weights for queries and keys, and epsilon.
-using HeadNormCapsules = std::tuple<py::capsule, py::capsule, float>;
-// Positions, the axis of each frequency, and the table of cosines and sines.
-using RotationCapsules = std::tuple<py::capsule, py::capsule, py::capsule>;
 
 // Gathers the arguments of one launch, a step at a time.
 class Call {
@@ -54,24 +50,7 @@ class Call {
   }
 
   void add_rotation(const RotationCapsules& capsules) {
-    const Tensor& positions = keep({std::get<0>(capsules),
-                                    "positions",
-                                    kInt64,
-                                    {3, tokens_},
-                                    8,
-                                    Tensor::Layout::kAnyFirstStride});
-    const Tensor& axes = keep({std::get<1>(capsules), "axes", kUint8, {kAny}, 8});
-    if (axes.size(0) % kUnitValues || 2 * axes.size(0) > args_.head_size) {
-      axes.refuse("be a multiple of 8, and at most half a head");
-    }
-    const Tensor& table =
-        keep({std::get<2>(capsules), "table", kFloat16, {kAny, 2 * axes.size(0)}});
-    args_.positions = static_cast<const long long*>(positions.data());
-    args_.axis_stride = positions.first_stride();
-    args_.axes = static_cast<const unsigned char*>(axes.data());
-    args_.frequencies = axes.size(0);
-    args_.table = table.data();
-    args_.table_rows = table.size(0);
+    args_.rope = read_rope(capsules, tokens_, args_.head_size, kept_);
   }
 
   void launch(const std::string& kernel, uintptr_t stream, const Cache* cache = nullptr) const {

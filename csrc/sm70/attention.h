@@ -31,7 +31,8 @@ struct DecodeArgs {
   float* partial_values;  // [row][head][split][head_size], a row being sequence x max_queries
   float* partial_stats;   // [row][head][split][2]: the base of the exponents, and the weights' sum
   long long query_stride, table_stride;
-  unsigned block_reciprocal;  // 2^32 / (block_size / kTeamTokens), rounded up
+  unsigned value_offset;      // in bytes, from a token's keys
+  unsigned block_reciprocal;  // 2^32 / (block_size / kTeamTokens), rounded up; 0 for a ratio of 1
   int sequences, tokens, max_length;
   int max_queries;  // a sequence with more is left to prefill
   int group;        // query heads per KV head

@@ -47,12 +47,12 @@ __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
   __shared__ MmaPartials<kTiles> partials;
   const int block = blockIdx.x;
   if (block < args.ba_blocks) {
-    constexpr bool kHasRoomToLoadAhead = sizeof(BaQuad) <= sizeof(QkvzQuad);
+    constexpr bool kHasRoomToLoadAhead = sizeof(BaQuad) < sizeof(Fp16Quad);
     mma_narrow<BaQuad, kTiles, kHasRoomToLoadAhead>(
         {args.ba.weight, args.x, args.tokens, false, block}, partials, SplitStore{args.ba});
     clear(args);
   } else {
-    mma_narrow<QkvzQuad, kTiles>(
+    mma_narrow<QkvzQuad, kTiles, sizeof(QkvzQuad) < sizeof(Fp16Quad)>(
         {args.qkvz.weight, args.x, args.tokens, false, block - args.ba_blocks}, partials,
         SplitStore{args.qkvz});
   }
@@ -71,6 +71,7 @@ __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
   KERNEL(formats##_mma8, kMmaWarps* kWarpSize, 2, project_batch<Qkvz, Ba, 1>)                  \
   KERNEL(formats##_mma16, kMmaWarps* kWarpSize, blocks_of_16, project_batch<Qkvz, Ba, 2>)
 
+KERNELS(fp16_fp16, Fp16Quad, Fp16Quad, 2, 2, 1)
 KERNELS(fp8_fp16, Fp8Quad, Fp16Quad, 3, 3, 2)
 KERNELS(fp8_fp8, Fp8Quad, Fp8Quad, 3, 2, 2)
 KERNELS(fp8_block_fp16, Fp8BlockQuad, Fp16Quad, 3, 2, 1)

@@ -23,7 +23,7 @@ def prepare(device: torch.device) -> None:
 
 
 def format_refusal(qkvz: str, ba: str) -> str | None:
-    if qkvz == "fp16" or ba not in ("fp16", qkvz):
+    if ba not in ("fp16", qkvz):
         return f"no kernel takes qkv/z in {qkvz} with b/a in {ba}"
     return None
 

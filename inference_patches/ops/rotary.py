@@ -56,7 +56,7 @@ def allocate(projected: torch.Tensor, cache: attention.PagedCache) -> Outputs:
     return Outputs(*projected.new_empty(2, len(projected), heads, size))
 
 
-def _reference(
+def reference(
     heads: torch.Tensor, weight: torch.Tensor, positions: torch.Tensor, layer: Layer
 ) -> torch.Tensor:
     normed = stream_norm.reference(heads, stream_norm.Norm(None, weight, layer.eps)).values
@@ -95,8 +95,8 @@ def apply_into(
         devices.launch("rotary.norm", device, projected, norms, *out, keys)
         devices.launch("rotary.turn", device, rotation, out.queries, keys)
     else:
-        out.queries.copy_(_reference(pairs[:, ::2], layer.query_weight, rotation[0], layer))
+        out.queries.copy_(reference(pairs[:, ::2], layer.query_weight, rotation[0], layer))
         out.gates.copy_(pairs[:, 1::2])
-        keys = _reference(keys, layer.key_weight, rotation[0], layer)
+        keys = reference(keys, layer.key_weight, rotation[0], layer)
     tokens = min(len(slots), len(keys))
     attention.write(cache, keys[:tokens], values[:tokens], slots[:tokens])

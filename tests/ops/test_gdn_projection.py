@@ -10,6 +10,7 @@ from tests.support.tensors import activations, poisoned, same_bits
 # Hidden size, and the widths of qkv, z and b.
 SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (48, 50, 50, 48)]
 FORMATS = [(qkvz, ba) for qkvz in ("fp8", "fp8_block", "nvfp4") for ba in ("fp16", qkvz)]
+FORMATS.append(("fp16", "fp16"))
 
 
 def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
@@ -61,7 +62,7 @@ def test_a_small_batch_is_one_launch_with_the_same_bits(monkeypatch, formats, to
     assert same_bits(torch.cat(fused), torch.cat(unfused))
 
 
-@pytest.mark.parametrize("formats", [("nvfp4", "fp8"), ("fp16", "fp16")])
+@pytest.mark.parametrize("formats", [("nvfp4", "fp8"), ("fp16", "fp8")])
 def test_other_formats_keep_the_unfused_route(device, formats):
     qkvz, ba = map(pack, random_layer(64, 32, 16, 2, device, formats))
     x = activations(1, 64, device)

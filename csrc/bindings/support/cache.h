@@ -1,6 +1,7 @@
 // A paged KV cache argument.
 #pragma once
 
+#include <numeric>
 #include <tuple>
 
 #include "bindings/support/device.h"
@@ -57,6 +58,23 @@ class Cache {
         block_size(),
         kv_heads(),
         head_size()};
+  }
+
+  int64_t row_values() const { return int64_t{kv_heads()} * head_size(); }
+  unsigned value_offset() const { return block_size() * row_values() * dtype_.bits / 8; }
+
+  // The same memory as blocks of one team's tokens, whose numbers are addresses in some unit.
+  PagedCache by_address() const {
+    const int64_t stride = values_.first_stride(),
+                  unit = std::gcd(stride, kTeamTokens * row_values());
+    const int64_t last =
+        (values_.size(0) - 1) * stride + (block_size() - kTeamTokens) * row_values();
+    if (last / unit >= INT32_MAX) values_.refuse("have blocks at a rounder stride");
+    PagedCache fine = paged();
+    fine.block_stride = unit;
+    fine.blocks = last / unit + 1;
+    fine.block_size = kTeamTokens;
+    return fine;
   }
 
   const Device& device_with(std::vector<const Tensor*> others) const {

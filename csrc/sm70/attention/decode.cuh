@@ -136,7 +136,8 @@ __device__ __forceinline__ void attend(const DecodeArgs& args, const Item& item)
   const int* table = args.tables + item.sequence_index * args.table_stride;
   const auto first_token = [&](int at) -> unsigned { return min(at, (length - 1) & -kTeamTokens); };
   const auto entry = [&](int at) {
-    return __umulhi(first_token(at) / kTeamTokens, args.block_reciprocal);
+    const unsigned step = first_token(at) / kTeamTokens;
+    return args.block_reciprocal ? __umulhi(step, args.block_reciprocal) : step;
   };
   using Value = typename Cache::Value;
   using Unit = typename Cache::Unit;
@@ -148,7 +149,7 @@ __device__ __forceinline__ void attend(const DecodeArgs& args, const Item& item)
     const char* keys =
         reinterpret_cast<const char*>(column + valid_block(cache, block) * cache.block_stride) +
         size_t(row) * row_bytes;
-    const char* values = keys + size_t(unsigned(cache.block_size)) * row_bytes;
+    const char* values = keys + args.value_offset;
     typename Teams::Step step;
 #pragma unroll
     for (int slot = 0; slot < kTeamTokens; ++slot) {

@@ -18,10 +18,18 @@ class Batch(NamedTuple):
     tables: torch.Tensor  # [sequence, its blocks in order]
 
 
-def _reference(query: torch.Tensor, context: torch.Tensor, scale: float) -> torch.Tensor:
+def reference_row(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    context: torch.Tensor,
+    scale: float,
+    gates: torch.Tensor | None,
+) -> None:
     keys, values = context.transpose(1, 2)
     grouped = query.float().unflatten(0, (len(keys), -1))
-    return ((grouped @ keys.mT * scale).softmax(dim=-1) @ values).flatten(0, 1)
+    out.copy_(((grouped @ keys.mT * scale).softmax(dim=-1) @ values).flatten(0, 1))
+    if gates is not None:
+        gated_product.product_into(out, out, gates, silu=False)
 
 
 def decode_into(
@@ -39,8 +47,8 @@ def decode_into(
     """
     if out.is_cuda:
         scratch = workspace.get(out.device).view(torch.float32)
-        arguments = cache, devices.rows(queries), *batch, max_queries, scale, gates, out, scratch
-        devices.launch("attention.decode", out.device, *arguments)
+        arguments = cache, devices.rows(queries), *batch, False, max_queries, scale, gates
+        devices.launch("attention.decode", out.device, *arguments, out, scratch)
         return
     bounds = itertools.pairwise(batch.starts.tolist())
     for (start, stop), length, table in zip(
@@ -48,6 +56,5 @@ def decode_into(
     ):
         for row in range(start, stop if stop - start <= max_queries else start):
             context = read(cache, table, 0, max(0, length - (stop - 1 - row)))
-            out[row] = _reference(queries[row], context, scale)
-            if gates is not None:
-                gated_product.product_into(out[row], out[row], gates[row], silu=False)
+            own_gates = None if gates is None else gates[row]
+            reference_row(out[row], queries[row], context, scale, own_gates)
