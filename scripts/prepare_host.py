@@ -1,6 +1,7 @@
-"""Makes a light environment for each given SGLang release, in .venv/sglang-RELEASE.
+"""Makes a light environment for each given host, such as sglang-1.0.1, inside .venv.
 
-It holds the real wheel without its 10 GB of dependencies, and borrows the rest from .venv.
+It holds the real wheel without its 10 GB of dependencies, and borrows the rest from .venv, whose
+torch has sm_70.
 """
 
 import subprocess
@@ -10,23 +11,28 @@ import venv
 from pathlib import Path
 
 CONSTRAINTS = Path(__file__).resolve().parents[1] / "constraints"
+_START_UP = {
+    "vllm-0.35.0": "import inference_patches.hosts.vllm.v0_35.old_torch as old; old.fill_in()\n"
+}
 
 
-def prepare(release: str) -> None:
-    folder = Path(sys.prefix, f"sglang-{release}")
-    requirements, stamp = CONSTRAINTS / f"sglang-{release}.txt", folder / "installed"
+def prepare(host: str) -> Path:
+    folder = Path(sys.prefix, host)
+    requirements, stamp = CONSTRAINTS / f"{host}.txt", folder / "installed"
     if stamp.exists() and stamp.read_bytes() == requirements.read_bytes():
-        return
-    print(f"Installing SGLang {release}, for the tests alone, into {folder}.", file=sys.stderr)
+        return folder
+    print(f"Installing {host} into {folder}. This happens once.", file=sys.stderr)
     venv.create(folder, clear=True, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python")]
-    subprocess.run(
-        [*pip, "install", "-q", "--no-deps", "--no-compile", "-r", str(requirements)], check=True
-    )
+    install = ["install", "-q", "--no-deps", "--no-compile", "-r", str(requirements)]
+    if subprocess.call([*pip, *install], stdout=sys.stderr):
+        sys.exit("The install failed: see pip's message above.")
     (site,) = folder.glob("lib/*/site-packages")
     borrowed = sysconfig.get_path("purelib")
-    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})\n")
+    start_up = f"import site; site.addsitedir({borrowed!r})\n" + _START_UP.get(host, "")
+    (site / "borrowed.pth").write_text(start_up)
     stamp.write_bytes(requirements.read_bytes())
+    return folder
 
 
 if __name__ == "__main__":

@@ -9,13 +9,38 @@ Json = dict[str, Any]
 _PATCHES = {"patch_size": 16, "temporal_patch_size": 2}
 
 
+_FLASH_NEXT = {
+    "output_gate_type": "sigmoid",
+    **{"hc_count": 4, "hc_lowrank": 320},
+    **{"ple_layer_ids": [2], "ple_embedding_dtype": "float8_e4m3fn"},
+    **{"ngram_vocab_size_base": 1000, "split_ngram_parts": 4},
+    **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128},
+    "indexer_compress_ratio": 4,
+}
+
+
+def _family(shape: ModelShape) -> tuple[str, str, Json]:
+    """The name of its classes, its model type, and what it adds to the text model's config."""
+    if (mixture := shape.mixture) is None:
+        return "Qwen3_5", "qwen3_5", {"intermediate_size": shape.mlp}
+    experts = {"num_experts": mixture.experts, "num_experts_per_tok": mixture.choices}
+    experts |= {"moe_intermediate_size": shape.mlp, "shared_expert_intermediate_size": shape.mlp}
+    if mixture.indexer_budget is None:
+        return "Qwen3_5Moe", "qwen3_5_moe", experts
+    return (
+        "Qwen4Exp",
+        "qwen4_exp",
+        experts | _FLASH_NEXT | {"indexer_budget": mixture.indexer_budget},
+    )
+
+
 def model_config(shape: ModelShape, token_ids: dict[str, int]) -> Json:
-    text = {
-        "model_type": "qwen3_5_text",
+    name, model_type, particulars = _family(shape)
+    text = particulars | {
+        "model_type": f"{model_type}_text",
         "dtype": "bfloat16",
         "vocab_size": shape.vocabulary,
         "hidden_size": shape.hidden,
-        "intermediate_size": shape.mlp,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "num_hidden_layers": shape.layers,
@@ -54,8 +79,8 @@ def model_config(shape: ModelShape, token_ids: dict[str, int]) -> Json:
         **_PATCHES,
     }
     return {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
+        "architectures": [f"{name}ForConditionalGeneration"],
+        "model_type": model_type,
         "dtype": "bfloat16",
         "tie_word_embeddings": False,
         "text_config": text,
@@ -86,7 +111,9 @@ def preprocessor_configs() -> dict[str, Json]:
 
 def format_patterns(shape: ModelShape) -> dict[str, list[str]]:
     """Regular expressions for the modules of each format. The first that matches wins."""
-    mlp = r"mlp\.(gate|up|down)_proj$"
+    if shape.mixture and shape.mixture.indexer_budget:
+        return {"fp8": [], "nvfp4": [r".*mlp\.experts\.\d+\.(gate|up|down)_proj$"]}
+    mlp = r"mlp\..*\.(gate|up|down)_proj$" if shape.mixture else r"mlp\.(gate|up|down)_proj$"
     fp8_layers = "|".join(map(str, range(shape.nvfp4_layers, shape.layers)))
     fp8 = [
         r".*self_attn\.(q|k|v|o)_proj$",
@@ -97,7 +124,7 @@ def format_patterns(shape: ModelShape) -> dict[str, list[str]]:
 
 
 def format_of(module: str, patterns: dict[str, list[str]]) -> str | None:
-    return next((f for f in patterns if re.match("|".join(patterns[f]), module)), None)
+    return next((f for f in patterns if any(re.match(p, module) for p in patterns[f])), None)
 
 
 def quantization_config(
@@ -106,24 +133,25 @@ def quantization_config(
     targets = {format: [f"re:{each}" for each in patterns[format]] for format in patterns}
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
     fp4 = fp8 | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    groups = {
+        "group_0": {
+            "format": "float-quantized",
+            "targets": targets["fp8"],
+            "weights": fp8 | {"strategy": "channel"},
+            "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+        },
+        "group_1": {
+            "format": "nvfp4-pack-quantized",
+            "targets": targets["nvfp4"],
+            "weights": fp4,
+            "input_activations": fp4 | {"dynamic": "local"},
+        },
+    }
     return {
         "quant_method": "compressed-tensors",
         "format": "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {
-            "group_0": {
-                "format": "float-quantized",
-                "targets": targets["fp8"],
-                "weights": fp8 | {"strategy": "channel"},
-                "input_activations": fp8 | {"strategy": "token", "dynamic": True},
-            },
-            "group_1": {
-                "format": "nvfp4-pack-quantized",
-                "targets": targets["nvfp4"],
-                "weights": fp4,
-                "input_activations": fp4 | {"dynamic": "local"},
-            },
-        },
+        "config_groups": {name: group for name, group in groups.items() if group["targets"]},
         "ignore": unquantized_linears,
         "kv_cache_scheme": fp8 | {"strategy": "tensor"} if kv_cache_scheme else None,
     }

@@ -18,8 +18,9 @@ Declared = Scheme | str  # a string describes a scheme that is not ours
 # vLLM 0.19.1 has V100 kernels of its own for these.
 HOST_METHODS = ("gptq", "auto-round", "bitsandbytes", "gguf")
 WHAT_WORKS = (
-    "These work: 16-bit weights; GPTQ; and in dense models FP8 (tensor, channel or 128 x 128 "
-    "scales) and NVFP4, as compressed-tensors, ModelOpt or `fp8` checkpoints."
+    "These work: 16-bit weights; GPTQ; and in dense models and Qwen3.5-style mixtures FP8 "
+    "(tensor, channel or 128 x 128 scales) and NVFP4, as compressed-tensors, ModelOpt or `fp8` "
+    "checkpoints."
 )
 _EVERYTHING = Patterns(["*"])
 

@@ -1,5 +1,6 @@
 """What one rank holds of a model: weights, and cache for each token and each sequence."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ _NEEDED_KEYS = (
     "max_position_embeddings",
 )
 
+# Every rank holds these whole.
+_REPLICATED = re.compile(r"hyper_connection|\.ple\.|\.indexer\.|mlp\.gate$|shared_expert_gate$")
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -29,6 +33,9 @@ class Footprint:
     kv_values: int  # of one token in one layer
     gdn_layers: int
     state_bytes: int  # of one sequence in one layer
+    index_bytes: int  # of one token in one layer, for sparse attention
+    other_states: int  # of one sequence, each of which takes a block in every attention layer
+    table_bytes: int  # in the host's memory
 
 
 def is_known(checkpoint: Checkpoint) -> bool:
@@ -66,13 +73,19 @@ def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
     head = checkpoint.head_size
     is_tied = checkpoint.config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
 
-    text_bytes, vision_bytes = _rope_table_bytes(text, head), 0
+    text_bytes, vision_bytes, table_bytes = _rope_table_bytes(text, head), 0, 0
     for module, parts in layout.modules.items():
         if names.is_draft(module) or (is_tied and module.endswith("lm_head")):
             continue
+        if ".ngram_embedding" in module:
+            table_bytes += _loaded_bytes(None, parts) // ranks
+            continue
         size = _loaded_bytes(layout.scheme(module), parts)
-        if any(len(part.shape) > 1 for part in parts.values()):  # norms are not split
+        is_matrix = any(len(part.shape) > 1 for part in parts.values())
+        if is_matrix and not _REPLICATED.search(module):
             size //= min(ranks, kv_heads) if module.endswith(("k_proj", "v_proj")) else ranks
+            if ".experts." in module and module.endswith("down_proj"):
+                size += 4 * text["hidden_size"] * (ranks - 1) // ranks  # its row scales are whole
         if names.is_vision(module):
             vision_bytes += size
         else:
@@ -86,4 +99,9 @@ def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
         kv_values=2 * head * max(1, kv_heads // ranks),
         gdn_layers=gdn_layers,
         state_bytes=_state_bytes(text, ranks) if gdn_layers else 0,
+        index_bytes=2
+        * (text.get("indexer_head_dim") or 0)
+        // (text.get("indexer_compress_ratio") or 1),
+        other_states=2 * bool(text.get("ple_layer_ids")) + bool(text.get("indexer_head_dim")),
+        table_bytes=table_bytes,
     )

@@ -1,5 +1,6 @@
 """The scheme of each linear: what the config declares, held against the tensors that are there."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -56,12 +57,16 @@ class Layout:
             )
         return first
 
-    def refuse_quantized_experts(self) -> None:
-        if any(self.scheme(module) for module in self.modules if ".experts" in module):
-            raise CheckpointError(
-                "The checkpoint is a quantised mixture of experts, which has no kernel for a "
-                f"V100. {WHAT_WORKS}"
-            )
+    def refuse_foreign_experts(self, has_gdn_layers: bool) -> None:
+        """Ours stand for the experts of Qwen's GDN models, if each is stored by itself."""
+        for module in self.modules:
+            if ".experts" in module and (scheme := self.scheme(module)):
+                is_single = re.search(r"\.mlp\.experts\.\d+\.(gate|up|down)_proj$", module)
+                if not (has_gdn_layers and is_single and isinstance(scheme, Scheme)):
+                    raise CheckpointError(
+                        "The checkpoint is a quantised mixture of experts of a kind that has no "
+                        f"kernel for a V100 ({module}). {WHAT_WORKS}"
+                    )
 
     def linears(self) -> dict[str, list[str]]:
         """The stored modules of each linear layer, by its fused name."""

@@ -1,6 +1,16 @@
 """The Qwen3.8-shaped models that the writer makes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """NVFP4 experts of the MLP's width, and a shared one."""
+
+    experts: int
+    choices: int
+    # With one, the model is a Flash-Next, whose other linears are 16-bit.
+    indexer_budget: int | None = None
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,7 @@ class ModelShape:
     nvfp4_layers: int  # the MLPs of these first layers are NVFP4, and later ones FP8
     fp8_head: bool
     kv_cache_scheme: bool
+    mixture: Mixture | None = None
 
 
 # Everything that the published mixed checkpoint has, at a size that splits over four ranks.
@@ -49,4 +60,9 @@ RANK_TWIN = ModelShape(
     nvfp4_layers=56,
     fp8_head=False,
     kv_cache_scheme=False,
+)
+
+# One TP4 rank's work of Flash-Next, with a small n-gram table.
+FLASH_NEXT_TWIN = replace(
+    RANK_TWIN, layers=48, hidden=2560, mlp=160, mixture=Mixture(512, 10, indexer_budget=2048)
 )

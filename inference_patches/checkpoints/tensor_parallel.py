@@ -12,6 +12,7 @@ _SPLIT_EVENLY = (
     "linear_num_key_heads",
     "linear_num_value_heads",
     "intermediate_size",
+    "moe_intermediate_size",
 )
 _SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "linear_fc2", "attn.proj")
 

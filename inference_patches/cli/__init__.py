@@ -47,7 +47,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.set_defaults(arguments=[])
     bench.add_argument(
-        "suite", metavar="SUITE", help="linear, gdn, decode, attention, token, context, hc or dsv4"
+        "suite",
+        metavar="SUITE",
+        help="linear, gdn, decode, attention, moe, token, context, hc or dsv4",
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
     return parser

@@ -68,8 +68,8 @@ def _row(tokens: int, layer: moe.Experts, device: torch.device) -> dict[str, Any
             routing.chosen.view(-1).copy_((order := order.roll(pairs))[:pairs])
         return partial(moe.mix_into, out, x, layer, routing)
 
-    contenders = {"ours": ours, "floor": partial(read_floor.reader, size, device)}
-    return timing.timed_row(f"experts M={tokens}", contenders, size)
+    floor = partial(read_floor.reader, size, device)
+    return timing.timed_row(f"experts M={tokens}", {"ours": ours, "floor": floor}, size)
 
 
 def bench(device: torch.device) -> timing.Report:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import HC_VERSION, installed_version, launch
+from inference_patches.hosts.vllm import NEWER_VERSION, installed_version, launch
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles.model import log_probabilities
 from tests.support import flash_next, served
@@ -18,7 +18,7 @@ from tests.support import flash_next, served
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.full,
-    pytest.mark.skipif(installed_version() != HC_VERSION, reason=f"needs vLLM {HC_VERSION}"),
+    pytest.mark.skipif(installed_version() != NEWER_VERSION, reason=f"needs vLLM {NEWER_VERSION}"),
 ]
 
 TESTS = Path(__file__).parents[1]
@@ -91,7 +91,7 @@ def test_in_full_graphs_the_route_is_as_close_to_transformers_as_stock(
     assert len(reports) == CASES[name][0] and all(
         f"hyper-connection: {route}" in r for r in reports
     )
-    assert re.search(r"Capturing CUDA graphs \(.*FULL\): 100%", server.log())
+    assert re.search(served.FULL_GRAPHS, server.log())
 
     errors = decode_errors(server, model)
     ours, stock = (values.square().mean().sqrt().item() for values in (errors, stock_errors))

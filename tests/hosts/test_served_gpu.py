@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from inference_patches.checkpoints import writer
 from inference_patches.checkpoints.demo import demo_checkpoint
+from inference_patches.hosts.vllm import release
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
-from tests.support import agent, layouts, served, soak
+from tests.support import agent, layouts, mixtures, served, soak
 from tests.support.checkpoints import small_mistral, with_draft_layer
 from tests.support.served import NO_INDUCTOR
 
@@ -24,6 +26,7 @@ SMALL = [*served.SMALL, served.COUNT_CACHED, served.ALL_LOGPROBS, served.PROBE]
 TEXT = [*SMALL, "--language-model-only"]
 # No power of two, and no multiple of 8, which vLLM's own sizes of graph would cover.
 BUSY = [*TEXT, f"--max-num-seqs={soak.CLIENTS + 4}", "--kv-cache-memory-bytes=1500000000"]
+FIRST_HOST = pytest.mark.skipif(not release.is_first(), reason="needs vLLM 0.19.1")
 DRAFTS = 3
 MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})]
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
@@ -49,6 +52,8 @@ CASES = {
     "tp1-e4m3": (1, [*TEXT, "--kv-cache-dtype=fp8_e4m3"], {}),
     "tp4-e4m3": (4, [*TEXT, "--kv-cache-dtype=fp8_e4m3"], {}),
     "sliding-window": (1, [*SMALL, *NO_INDUCTOR], {}),
+    "experts": (1, TEXT, {}),
+    "experts-tp2": (2, TEXT, {}),
     "chat": (1, SMALL, {}),
     "gptq": (1, [*TEXT, *NO_INDUCTOR], {}),
 }
@@ -76,6 +81,9 @@ def model_for(name, checkpoint, scratch):
         return layouts.write(LAYOUTS[name], checkpoint, folder)
     if name == "sliding-window":
         return small_mistral(folder, sliding_window=32)
+    if name.startswith("experts"):
+        writer.write_checkpoint(folder, mixtures.QWEN)
+        return folder
     if name == "chat":
         return demo_checkpoint("chat")
     if name in ("speculation", "invariant", "invariant-speculation"):
@@ -122,7 +130,7 @@ def test_fused_route_agrees_with_transformers(names, ready, oracle):
     print(*reports, sep="\n")
     assert len(reports) == ranks
     assert all(served.PACKED in r and served.FUSED in r and "V100" in r for r in reports)
-    assert re.search(r"Capturing CUDA graphs \(decode, FULL\): 100%", server.log())
+    assert re.search(served.FULL_GRAPHS, server.log())
     assert all(
         "1 Volta with an FP16 cache" in r and "GDN recurrence: 3 Volta" in r for r in reports
     )
@@ -137,6 +145,7 @@ def test_an_image_request_agrees_with_transformers(ready, oracle, checkpoint):
     assert served.image_distance(ready[0], oracle, checkpoint) <= served.TOLERANCE
 
 
+@FIRST_HOST
 @on("tp1")
 def test_against_one_compile_cache_the_route_follows_the_flags(ready, checkpoint, scratch):
     caches = scratch / "tp1"
@@ -184,6 +193,7 @@ def test_in_the_invariant_mode_neither_drafts_nor_company_change_a_bit(ready):
             assert list(pool.map(served.greedy, [server] * len(seeds), seeds)) == alone
 
 
+@FIRST_HOST
 @on("busy", "speculation")
 def test_every_size_of_batch_has_a_full_graph(ready):
     (kinds,) = served.probe(ready[0], "graphs")
@@ -222,6 +232,16 @@ def test_each_layout_agrees_with_transformers(names, ready, checkpoint, scratch)
     assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
+@on("experts", "experts-tp2")
+def test_a_mixture_of_experts_agrees_with_transformers(names, ready, checkpoint, scratch):
+    (server,), ranks = ready, CASES[names[0]][0]
+    assert ["experts: 4 nvfp4" in report for report in server.route_reports()] == [True] * ranks
+    assert re.search(served.FULL_GRAPHS, server.log())
+    model = oracles.load(model_for(names[0], checkpoint, scratch))
+    assert served.worst_distance(server, model) <= served.TOLERANCE
+
+
+@FIRST_HOST
 @on("gptq")
 def test_gptq_passes_through_and_gets_the_norm(ready, checkpoint, scratch):
     (report,) = ready[0].route_reports()
@@ -249,7 +269,7 @@ def test_a_second_turn_reuses_the_cached_prefix(ready, oracle):
 def test_an_e4m3_cache_agrees_with_transformers(ready, checkpoint):
     (server,), rounding = ready, oracles.load(checkpoint, e4m3_cache=True)
     assert all("Volta with an E4M3 cache" in report for report in server.route_reports())
-    assert re.search(r"Capturing CUDA graphs \(decode, FULL\): 100%", server.log())
+    assert re.search(served.FULL_GRAPHS, server.log())
     assert served.worst_distance(server, rounding) <= served.TOLERANCE
     agent.assert_reuses_the_prefix(server, rounding)
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.initialization import no_init_weights
 
 from tests.oracles.attention import nearest_e4m3
 from tests.oracles.weights import dense
@@ -26,6 +27,10 @@ def dequantized_state(folder):
         module, part = name.rsplit(".", 1)
         modules[module][part] = tensor
     state = {}
+    for table in [module for module in modules if module.endswith("ngram_embedding")]:
+        shards = [m for m in modules if m.startswith(f"{table}.shard_")]
+        codes = [modules.pop(f"{table}.shard_{n}")["weight"].float() for n in range(len(shards))]
+        modules[table] = {"weight": torch.cat(codes) * modules[table]["weight_scale"].float()}
     for module, parts in modules.items():
         if "weight_scale_2" in parts:  # ModelOpt's NVFP4, whose global scale multiplies
             divisor = 1 / parts["weight_scale_2"].double()
@@ -37,6 +42,16 @@ def dequantized_state(folder):
         for part in parts.keys() - {"k_scale", "v_scale"}:
             state[f"{module}.{part}"] = parts[part].float()
     return state
+
+
+def _stack_experts(state, count):
+    first = ".0.down_proj.weight"
+    for experts in [name.removesuffix(first) for name in state if name.endswith(f"experts{first}")]:
+        for stack, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+            each = [
+                [state.pop(f"{experts}.{n}.{p}_proj.weight") for p in parts] for n in range(count)
+            ]
+            state[f"{experts}.{stack}"] = torch.stack([torch.cat(rows) for rows in each])
 
 
 def _with_an_e4m3_cache(model, scale):
@@ -58,7 +73,10 @@ def load(folder, swap_b_and_a=False, e4m3_cache=False):
             a = b.replace("in_proj_b", "in_proj_a")
             state[a], state[b] = state[b], state[a]
     model_class = getattr(transformers, config["architectures"][0])
-    model = model_class(model_class.config_class(**config)).float().eval()
+    with no_init_weights():
+        model = model_class(model_class.config_class(**config)).float().eval()
+    _stack_experts(state, getattr(model.config.get_text_config(), "num_experts", 0))
+    state |= {name: t for name, t in model.state_dict().items() if not t.is_floating_point()}
     if config["tie_word_embeddings"]:
         state["lm_head.weight"] = state["model.embed_tokens.weight"]
     model.load_state_dict(state)

@@ -24,6 +24,7 @@ STANDIN = Path(__file__).parents[1] / "standin"
 TOLERANCE = 0.05
 FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
 PACKED = "linear: 3 fp16, 11 fp8"
+FULL_GRAPHS = r"Capturing CUDA graphs \(.*FULL\): 100%"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.02"]
 NO_INDUCTOR = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']

@@ -11,8 +11,8 @@ from inference_patches import envs
 from inference_patches.errors import SetupError
 
 PLUGIN_NAME = "inference_patches"
-TESTED_VERSION = "0.19.1"
-HC_VERSION = "0.35.0"  # has Flash-Next, but no code for a V100
+FIRST_VERSION = "0.19.1"  # the last with code for a V100
+NEWER_VERSION = "0.35.0"  # has Flash-Next
 
 logger = logging.getLogger("vllm.inference_patches")  # under vLLM's handler and level
 
@@ -43,19 +43,19 @@ def require_tested_version() -> None:
     cure = "Install this package with its `vllm` extra."
     if (version := installed_version()) is None:
         raise SetupError(f"vLLM is not installed. {cure}")
-    if version != TESTED_VERSION:
+    if version not in (FIRST_VERSION, NEWER_VERSION):
         raise SetupError(
-            f"inference-patches needs vLLM {TESTED_VERSION}, not {version}, for `serve` and for "
-            f"every route but {envs.HC_FUSED.name}. {cure}"
+            f"inference-patches needs vLLM {FIRST_VERSION} or {NEWER_VERSION}, and vLLM {version} "
+            f"is untested. {cure}"
         )
 
 
 def _require_hc_version() -> None:
-    if (version := installed_version()) != HC_VERSION:
-        cause = "has no hyper-connection models" if version == TESTED_VERSION else "is untested"
+    if (version := installed_version()) != NEWER_VERSION:
+        cause = "has no hyper-connection models" if version == FIRST_VERSION else "is untested"
         raise SetupError(
-            f"{envs.HC_FUSED.name}=1 needs vLLM {HC_VERSION}, and vLLM {version} {cause}. "
-            f"Unset the flag, or install vllm=={HC_VERSION}."
+            f"{envs.HC_FUSED.name}=1 needs vLLM {NEWER_VERSION}, and vLLM {version} {cause}. "
+            f"Unset the flag, or install vllm=={NEWER_VERSION}."
         )
 
 
@@ -84,17 +84,28 @@ def register() -> None:
         hooks.install(routes)
 
 
-def reference_platform() -> str | None:
-    """Name our CPU platform, if it is allowed and vLLM finds no GPU."""
-    if not envs.ANY_DEVICE.is_set() or fork_notice() or not envs.ANY_DEVICE.is_on():
-        return None
-    if installed_version() != TESTED_VERSION:
-        return None
-
+def _reference_platform() -> str | None:
     import torch
     from vllm.platforms import cuda_platform_plugin
 
     # NVML lists a card even when CUDA_VISIBLE_DEVICES hides it.
-    if cuda_platform_plugin() and torch.cuda.device_count():
+    if not envs.ANY_DEVICE.is_on() or (cuda_platform_plugin() and torch.cuda.device_count()):
         return None
     return "inference_patches.hosts.vllm.cpu.platform.ReferencePlatform"
+
+
+def _volta_platform() -> str | None:
+    from inference_patches.hosts.vllm.v0_35 import compiled_ops
+
+    if not envs.requested_routes().in_fp16:
+        return None
+    compiled_ops.replace()
+    return "inference_patches.hosts.vllm.v0_35.platform.VoltaPlatform"
+
+
+def platform() -> str | None:
+    """Name our platform, if any: a CPU for the first release, and Volta for the newer."""
+    if not any(flag.is_set() for flag in envs.VLLM_FLAGS) or fork_notice():
+        return None
+    choose = {FIRST_VERSION: _reference_platform, NEWER_VERSION: _volta_platform}
+    return choose.get(installed_version() or "", lambda: None)()

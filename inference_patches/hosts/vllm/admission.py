@@ -17,7 +17,7 @@ def has_gpu() -> bool:
 
 
 def admit_platform(routes: envs.Routes) -> None:
-    if not (has_gpu() or (current_platform.is_cpu() and envs.ANY_DEVICE.is_on())):
+    if not (has_gpu() or (current_platform.device_type == "cpu" and envs.ANY_DEVICE.is_on())):
         references = f", or set {envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU"
         raise SetupError(
             f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{references * routes.in_fp16}."

@@ -1,5 +1,6 @@
 """Our attention in the place of vLLM's Triton backend, which keeps what ours cannot take."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from vllm.v1.attention.backends import triton_attn
 
 from inference_patches.envs import Routes
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.hosts.vllm import admission
+from inference_patches.hosts.vllm import admission, release
 from inference_patches.ops import attention
 
+_IS_FIRST = release.is_first()
 _DECODE_QUERIES = 8  # up to here, reading the context once for each query beats gathering it
 _CACHE_TYPES = {"auto": "FP16", "float16": "FP16", "fp8": "E4M3", "fp8_e4m3": "E4M3"}
 
@@ -41,7 +43,9 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
         if common.max_query_len > self.decode_queries:
             starts = common.query_start_loc_cpu
             counts = starts.diff().tolist()
-            lengths = common.seq_lens if common._seq_lens_cpu is None else common._seq_lens_cpu
+            # The bound is exact for a prompt, and spares a sync.
+            known = common._seq_lens_cpu if _IS_FIRST else common.seq_lens_cpu_upper_bound
+            lengths = common.seq_lens if known is None else known
             metadata.decode_queries = max(n * (n <= self.decode_queries) for n in counts)
             metadata.prefills = [
                 Prefill(at, slice(*starts[at : at + 2].tolist()), length)
@@ -53,7 +57,13 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
 
 class VoltaAttention(triton_attn.TritonAttentionImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        # vLLM 0.35 refuses an FP8 cache that its own kernel could not read.
+        call = inspect.signature(super().__init__).bind(*args, **kwargs)
+        cache_type = call.arguments["kv_cache_dtype"]
+        if not _IS_FIRST and cache_type.startswith("fp8"):
+            call.arguments["kv_cache_dtype"] = "auto"
+        super().__init__(*call.args, **call.kwargs)
+        self.kv_cache_dtype = cache_type
         self.refusal = self._refusal(get_current_vllm_config())
         if self.refusal is None:
             self.supports_quant_query_input = False  # Inductor's E4M3 cast needs a newer card
@@ -154,8 +164,20 @@ class VoltaBackend(triton_attn.TritonAttentionBackend):
     def get_builder_cls() -> type[VoltaBuilder]:
         return VoltaBuilder
 
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """vLLM 0.35 asks. In these, a layer's page is one piece of memory."""
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        return tuple(KVCacheLayout[name] for name in ("LBNHC", "LBHNC", "BLNHC", "BLHNC"))
+
 
 def paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
+    if not _IS_FIRST:  # a page is [KV head, token, K and V], and its bytes are ours to arrange
+        blocks, heads, tokens, both = kv_cache.shape
+        row = heads * both // 2
+        strides = kv_cache.stride(0), tokens * row, row, both // 2, 1
+        kv_cache = kv_cache.as_strided((blocks, 2, tokens, heads, both // 2), strides)
     return attention.PagedCache(
         kv_cache, layer._k_scale.data.view(-1), layer._v_scale.data.view(-1)
     )

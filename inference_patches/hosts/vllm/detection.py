@@ -55,7 +55,8 @@ def _check_before_loading() -> None:
             config.layout = Layout(layout.declaration, _headers(model_config, load_config))
             if admission.lacks_newer_kernels():
                 layout.declaration.require_volta_kernels()
-                config.layout.refuse_quantized_experts()
+                has_gdn = hasattr(model_config.hf_text_config, "linear_num_key_heads")
+                config.layout.refuse_foreign_experts(has_gdn)
             config.layout.check()
         return config
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fla.ops import layernorm_guard
 from vllm.model_executor.layers.layernorm import RMSNormGated
 
+from inference_patches.hosts.vllm import release
 from inference_patches.ops import gated_norm, library
+
+layernorm_guard = release.find("gated norm kernels")
 
 
 def host_norm(

@@ -6,37 +6,46 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.gdn_linear_attn import GatedDeltaNetAttention
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission
+from inference_patches.hosts.vllm import admission, release
+from inference_patches.hosts.vllm.decoder import mixers
 from inference_patches.hosts.vllm.gated_norm import RoutedNorm, replacement_refusal
 from inference_patches.hosts.vllm.gdn_backend import VoltaGdnBackend
 from inference_patches.hosts.vllm.linear import Fp16Method, is_packed, is_unquantized, packed_weight
 from inference_patches.ops import gated_norm, gdn_core, gdn_projection
 
 _FLAG_OFF = "its flag is off"
+_HostLayer: Any = release.find("GDN layer")
 
 
-class RoutedGatedDeltaNet(GatedDeltaNetAttention):
+class RoutedGatedDeltaNet(_HostLayer):
+    """Each release's subclass adds its way of being called, `run` and `run_core`."""
+
     norm: Any
+    backend: Any = VoltaGdnBackend
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.has_lora = get_current_vllm_config().lora_config is not None
         self.qkv_width = self.conv_dim // self.tp_size
-        self.fused_projection = self.has_our_core = False
+        self.fused_projection = self.has_our_core = self.fused_step = False
         qkv = getattr(self, "in_proj_qkvz", None) or self.in_proj_qkv  # LoRA keeps z apart
         if is_packed(qkv) and is_unquantized(self.in_proj_ba):
             self.in_proj_ba.quant_method = Fp16Method()
 
-    def choose_routes(self, routes: Routes, in_our_decoder: bool) -> None:
-        """Once the weights are loaded. `routes_taken` is what the route report prints."""
+    def choose_routes(self, routes: Routes, keeps_order: bool) -> None:
+        """Once the weights are loaded. With `keeps_order`, the norm's bits are ours in any batch.
+
+        `routes_taken` is what the route report prints.
+        """
         self.routes_taken = {
-            "gated norm": self._choose_norm(routes, in_our_decoder),
+            "gated norm": self._choose_norm(routes, keeps_order),
             "GDN projection": self._choose_projection(routes),
             "GDN recurrence": self._choose_core(routes),
         }
+        is_all_ours = self.fused_projection and not (self.core_refusal() or self.norm_refusal())
+        self.fused_step = routes.fused_decode and keeps_order and is_all_ours
 
     def _core_weights(self) -> gdn_core.Layer:
         return gdn_core.Layer(self.conv1d.weight.data[:, 0], self.A_log.data, self.dt_bias.data)
@@ -86,15 +95,15 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
         norm = self.norm
         return replacement_refusal(norm) or gated_norm.weight_refusal(norm.weight, norm.activation)
 
-    def _choose_norm(self, routes: Routes, in_our_decoder: bool) -> str:
+    def _choose_norm(self, routes: Routes, keeps_order: bool) -> str:
         if reason := replacement_refusal(self.norm):
             return f"host ({reason})"
         reason = self.norm_refusal() if routes.one_pass_norm else _FLAG_OFF
-        self.norm = RoutedNorm(self.norm, one_pass=reason is None, keeps_order=in_our_decoder)
+        self.norm = RoutedNorm(self.norm, one_pass=reason is None, keeps_order=keeps_order)
         return f"unfused ({reason})" if reason else "one-pass"
 
     def get_attn_backend(self) -> Any:
-        return VoltaGdnBackend if self.has_our_core else super().get_attn_backend()
+        return self.backend if self.has_our_core else super().get_attn_backend()
 
     def core_arguments(self) -> tuple[gdn_core.Batch, gdn_core.Cache, gdn_core.Layer] | None:
         """None while vLLM only measures memory, or captures the pieces between such calls."""
@@ -111,23 +120,39 @@ class RoutedGatedDeltaNet(GatedDeltaNetAttention):
             tokens = gdn_core.Tokens(mixed_qkv, b.contiguous(), a.contiguous())
             gdn_core.advance_into(core_attn_out.flatten(1), tokens, *arguments)
 
-    def forward(self, hidden_states: torch.Tensor, output: torch.Tensor) -> None:
-        if not self.fused_projection:
-            super().forward(hidden_states, output)
-            return
-        qkv, z, b, a, zeros = gdn_projection.gdn_projection(
-            hidden_states,
-            packed_weight(self.in_proj_qkvz),
-            packed_weight(self.in_proj_ba),
-            self.qkv_width,
-        )
+    def norm_and_project(self, heads: torch.Tensor, z: torch.Tensor) -> Any:
+        normed = self.norm(heads.flatten(0, 1), z.reshape(-1, self.head_v_dim))
+        return self.out_proj(normed.view(heads.shape[0], -1))[0]
+
+    def run_fused(self, x: torch.Tensor) -> Any:
+        if self.fused_step:
+            return mixers.fused_gdn(self, x, None)[0]
+        weights = packed_weight(self.in_proj_qkvz), packed_weight(self.in_proj_ba)
+        qkv, z, b, a, zeros = gdn_projection.gdn_projection(x, *weights, self.qkv_width)
         # Zeros, because the host's recurrence leaves the rows that pad a graph's batch unwritten.
         heads = zeros.unflatten(1, (-1, self.head_v_dim))
-        torch.ops.vllm.gdn_attention_core(qkv, b, a, heads, self.prefix)
-        normed = self.norm(heads.flatten(0, 1), z.view(-1, self.head_v_dim))
-        output[: z.shape[0]] = self.out_proj(normed.view_as(z))[0]
+        self.run_core(qkv, b, a, heads)
+        return self.norm_and_project(heads, z)
+
+
+class WritingGatedDeltaNet(RoutedGatedDeltaNet):
+    """As vLLM 0.19 calls it."""
+
+    def forward(self, hidden_states: torch.Tensor, output: torch.Tensor) -> None:
+        if self.fused_projection:
+            output[: hidden_states.shape[0]] = self.run_fused(hidden_states)
+        else:
+            super().forward(hidden_states, output)
+
+    def run_core(self, *tensors: torch.Tensor) -> None:
+        torch.ops.vllm.gdn_attention_core(*tensors, self.prefix)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        self(x, out)
+        return out
 
 
 @functools.cache
-def register() -> None:
-    GatedDeltaNetAttention.register_oot(RoutedGatedDeltaNet)
+def register(layer_class: type[RoutedGatedDeltaNet]) -> None:
+    _HostLayer.register_oot(layer_class)

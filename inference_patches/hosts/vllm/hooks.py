@@ -15,7 +15,7 @@ import vllm.envs
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission, loopback, report, v0_19, v0_35
+from inference_patches.hosts.vllm import admission, loopback, release, report
 from inference_patches.runtime import native
 
 
@@ -28,9 +28,10 @@ def install(routes: Routes) -> None:
         "attention": routes.attention,
         "gdn_core": routes.attention,
         **dict.fromkeys(("stream_norm", "gated_product", "rotary"), routes.decoder),
-        **dict.fromkeys(("all_reduce", "truncation"), routes.decoder),
+        **dict.fromkeys(("all_reduce", "truncation", "indexer"), routes.decoder),
         "hc": routes.hyper_connection,
-        "sum2": routes.hyper_connection or routes.decoder,
+        "moe": routes.linear,
+        "sum2": routes.hyper_connection or routes.linear,
     }
     for operator in filter(needed.get, needed):
         native.require(operator)
@@ -41,7 +42,7 @@ def install(routes: Routes) -> None:
     build = f"{metadata.version('inference-patches')}+{native.kernel_hash()}"
     vllm.envs.environment_variables["INFERENCE_PATCHES_BUILD"] = lambda: build
 
-    host = v0_35 if routes.hyper_connection else v0_19
+    host = release.find("hooks")
     host.register(routes)
     # No registry offers a call before the model is built or after all its weights are in.
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
@@ -57,7 +58,7 @@ def _with_routes(
         loader: BaseModelLoader, vllm_config: Any, *args: Any, **kwargs: Any
     ) -> torch.nn.Module:
         device = admission.admit_worker(vllm_config)
-        host.before_load(vllm_config)
+        host.before_load(routes, vllm_config)
         model = load_model(loader, vllm_config, *args, **kwargs)
         host.after_load(model, routes, vllm_config)
         report.log(model, routes, device)

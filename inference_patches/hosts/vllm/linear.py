@@ -1,5 +1,6 @@
 """vLLM linear methods that load a checkpoint's tensors, pack them and run our linear."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,10 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
 from inference_patches.checkpoints.layout import undeclared_codes
@@ -92,6 +96,16 @@ def adopt(layer: Any) -> None:
     """Run a loaded 16-bit layer on our kernels, from the memory that it has."""
     layer.quant_method = PackedMethod()
     layer.quant_method.install(layer, pack_fp16(layer.weight.data, in_place=True))
+
+
+def adopt_heads(model: torch.nn.Module) -> None:
+    for owner in list(model.modules()):
+        head = getattr(owner, "lm_head", None)
+        if isinstance(head, VocabParallelEmbedding) and is_unquantized(head):
+            # On a copy, since a tied head is the embedding itself.
+            owner.lm_head = head = copy.copy(head)
+            head._parameters = dict(head._parameters)
+            adopt(head)
 
 
 @register_weight_loader_v2_supported_method

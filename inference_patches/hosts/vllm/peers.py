@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from inference_patches.formats.stored_linear import Stored
-from inference_patches.hosts.vllm import HC_VERSION, installed_version
+from inference_patches.hosts.vllm import NEWER_VERSION, installed_version, release
 from inference_patches.ops.attention import Batch, PagedCache
 from inference_patches.ops.gdn_core import Tokens
 from inference_patches.ops.hc import Inputs, Mix
@@ -22,7 +22,7 @@ def installed() -> bool:
 
 
 def has_marlin(device: torch.device) -> bool:
-    return installed() and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
+    return release.is_first() and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
 
 
 def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -58,11 +58,11 @@ def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tenso
 
 def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
     """A module and a lone combine, on the Triton and cuBLAS kernels of a vLLM that has them."""
-    if installed_version() != HC_VERSION:
+    if installed_version() != NEWER_VERSION:
         return None
-    from inference_patches.hosts.vllm import v0_35
+    from inference_patches.hosts.vllm.v0_35 import peers
 
-    return v0_35.stock_mix, v0_35.stock_combine
+    return peers.stock_mix, peers.stock_combine
 
 
 def routed_norm() -> Callable[..., torch.Tensor]:

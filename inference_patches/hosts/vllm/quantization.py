@@ -108,6 +108,10 @@ class QuantizableLMHead(ParallelLMHead):
             call.arguments["quant_config"] = config
         super().__init__(*call.args, **call.kwargs)
 
+    @classmethod
+    def install(cls) -> None:
+        ParallelLMHead.register_oot(cls)
+
 
 def register() -> None:
     configs = {
@@ -123,4 +127,3 @@ def register() -> None:
     for name, config in configs.items():
         register_quantization_config(name)(config)
     registry_logger.disabled = was_disabled
-    ParallelLMHead.register_oot(QuantizableLMHead)

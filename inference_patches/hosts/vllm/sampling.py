@@ -1,9 +1,9 @@
 """Our top-k and top-p in the place of vLLM's, which sorts the whole vocabulary."""
 
 import functools
+import sys
 
 import torch
-from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from inference_patches.ops import truncation
@@ -22,4 +22,6 @@ def install(device: torch.device) -> None:
         k, p = (None if k is None else k.int()), (None if p is None else p.float())
         return (hosts if truncation.refusal(logits, k, p) else truncation.truncate)(logits, k, p)
 
-    topk_topp_sampler.apply_top_k_top_p = rejection_sampler.apply_top_k_top_p = truncate
+    for name, module in list(sys.modules.items()):  # each sampler has imported the name
+        if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is hosts:
+            vars(module)["apply_top_k_top_p"] = truncate

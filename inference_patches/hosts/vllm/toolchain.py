@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
 
 _REINSTALL = "Install this package's `vllm` extra into a fresh environment."
 
@@ -39,6 +40,8 @@ def require_volta_torch() -> str:
 
 
 def require_volta_vllm() -> str:
+    if installed_version() == NEWER_VERSION:
+        return "none of this vLLM's compiled libraries is loaded"
     lister, library = (
         _file_of("triton", "backends/nvidia/bin/cuobjdump"),
         _file_of("vllm", "_C.abi3.so"),

@@ -21,7 +21,7 @@ _LARGE = 1 << 30  # as a size of weights: two copies take turns
 
 
 def _has_peer() -> bool:
-    return plugin.installed_version() == plugin.TESTED_VERSION
+    return plugin.installed_version() == plugin.FIRST_VERSION
 
 
 def _attention_row(

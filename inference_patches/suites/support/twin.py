@@ -29,7 +29,7 @@ _ARGUMENTS = (
     "--gdn-prefill-backend=triton",
     "--gpu-memory-utilization=0.05",  # only a check of free memory, since the cache size is given
 )
-_BYTES_BESIDE_THE_CACHE = 9 << 30
+_WORKING_BYTES = 3 << 30
 
 
 class Contender(NamedTuple):
@@ -60,7 +60,11 @@ def checkpoint(device: torch.device) -> Iterator[Path]:
 
 
 def rounds(
-    folder: Path, contenders: Mapping[str, Contender], cache_bytes: int, device: torch.device
+    folder: Path,
+    contenders: Mapping[str, Contender],
+    cache_bytes: int,
+    device: torch.device,
+    weight_bytes: int = 6 << 30,
 ) -> Iterator[dict[str, "Server"]]:
     """The contenders' servers, warmed up, as many side by side as the card holds."""
     from inference_patches.hosts.vllm.server import Server
@@ -74,7 +78,7 @@ def rounds(
     free, _ = torch.cuda.mem_get_info(device)
     waiting, side_by_side = (
         dict(contenders),
-        max(1, free // (_BYTES_BESIDE_THE_CACHE + cache_bytes)),
+        max(1, free // (_WORKING_BYTES + weight_bytes + cache_bytes)),
     )
     while names := list(waiting)[:side_by_side]:
         print(f"Starting {', '.join(names)}, which takes minutes.", file=sys.stderr)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs
-from inference_patches.hosts.vllm import launch, peers
+from inference_patches.hosts.vllm import launch, peers, release
 from inference_patches.hosts.vllm.arguments import given_options
 from inference_patches.runtime import devices
 from inference_patches.suites import stream
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
-from inference_patches.suites.token import cases, profile
+from inference_patches.suites.token import cases, flash_next, profile
 
 if TYPE_CHECKING:
     from inference_patches.hosts.vllm.server import Server
@@ -134,6 +134,8 @@ def bench(device: torch.device, arguments: Sequence[str] = ()) -> Report:
     if arguments:
         with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
             return _measure(_own_rounds(arguments, Path(scratch)), Path(scratch), device)
+    if not release.is_first():
+        return flash_next.bench(device)
     with twin.checkpoint(device) as folder:
         report = _measure(_twin_rounds(folder, folder.parent, device), folder.parent, device)
         report.notes.insert(1, _memory_note(report.notes[0], folder))

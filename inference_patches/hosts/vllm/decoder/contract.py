@@ -9,6 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.model_executor.models import qwen3_next
 
+from inference_patches.hosts.vllm import release
 from inference_patches.hosts.vllm.attention import VoltaAttention
 from inference_patches.hosts.vllm.decoder.mixers import rotary_layer
 from inference_patches.hosts.vllm.linear import is_packed, is_unquantized
@@ -17,10 +18,14 @@ from inference_patches.ops import gated_product, rotary, stream_norm
 
 def layers_of(module: torch.nn.Module) -> list[Any]:
     """Those of this pipeline stage, if the module is a stack of the layers that we know."""
-    known = qwen3_next.Qwen3NextDecoderLayer.forward
+    known = release.find("decoder layer").forward
     stack = getattr(module, "layers", None)
     layers = stack if isinstance(stack, torch.nn.ModuleList) else ()
     return [layer for layer in layers if type(layer).forward is known]
+
+
+def is_gemmas(norm: torch.nn.Module) -> bool:
+    return type(norm) in (GemmaRMSNorm, release.find("decoder norm"))
 
 
 def linears_of(module: torch.nn.Module) -> list[Any]:
@@ -29,11 +34,11 @@ def linears_of(module: torch.nn.Module) -> list[Any]:
     return [linear for linear in found if not linear.prefix.endswith(".conv1d")]
 
 
-def _attention_refusal(block: Any) -> str | None:
+def attention_refusal(block: Any) -> str | None:
     impl, rope = block.attn.impl, block.rotary_emb
     if not isinstance(impl, VoltaAttention) or impl.refusal:
         return "attention is the host's"
-    if not block.attn_output_gate or block.attn.calculate_kv_scales:
+    if not block.attn_output_gate or getattr(block.attn, "calculate_kv_scales", False):
         return "attention has no output gate, or calculates its KV scales"
     plain_kinds = RotaryEmbedding.forward_native, MRotaryEmbedding.forward_native
     if type(rope).forward_native not in plain_kinds or not rope.is_neox_style:
@@ -49,13 +54,16 @@ def _refusals(layer: Any) -> Iterator[str | None]:
     if layer.layer_scale:
         yield "it scales its blocks' outputs"
     for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-        is_known = type(norm) is GemmaRMSNorm
-        yield stream_norm.weight_refusal(norm.weight) if is_known else "its norms are not Gemma's"
+        yield (
+            stream_norm.weight_refusal(norm.weight)
+            if is_gemmas(norm)
+            else "its norms are not Gemma's"
+        )
     if layer.layer_type == "linear_attention":
         block = layer.linear_attn
         yield block.layout_refusal() or block.core_refusal() or block.norm_refusal()
     else:
-        yield _attention_refusal(layer.self_attn)
+        yield attention_refusal(layer.self_attn)
 
 
 def refusal(stack: torch.nn.Module) -> str | None:

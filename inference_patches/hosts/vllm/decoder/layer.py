@@ -8,7 +8,7 @@ import torch
 from inference_patches.hosts.vllm.decoder import mixers
 from inference_patches.hosts.vllm.decoder.norm import DecoderNorm
 from inference_patches.hosts.vllm.linear import packed_weight
-from inference_patches.ops import fused_linear, gdn_projection
+from inference_patches.ops import fused_linear
 
 Stream = tuple[torch.Tensor, torch.Tensor]  # a block's output, and the residual
 
@@ -36,14 +36,9 @@ class _RoutedLayer:
         block = self.linear_attn
         x, pending, residual = self.input_layernorm.before_linear(x, residual)
         if not self.fused:
-            out = torch.empty_like(x)
-            block(x, out)
-            return out, residual
-        weights = packed_weight(block.in_proj_qkvz), packed_weight(block.in_proj_ba)
-        qkvz, ba, total = gdn_projection.project_stream(x, pending, *weights)
-        heads = x.new_empty((x.shape[0], block.out_proj.packed_columns))
-        mixers.gdn_step(qkvz, ba, heads, block.prefix)
-        return block.out_proj(heads)[0], residual if pending is None else total
+            return block.run(x), residual
+        out, total = mixers.fused_gdn(block, x, pending)
+        return out, residual if pending is None else total
 
     def _attention(self, x: torch.Tensor, residual: Any, positions: torch.Tensor) -> Stream:
         block = self.self_attn

@@ -8,7 +8,9 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
 
 from inference_patches.hosts.vllm.attention import paged
-from inference_patches.ops import gated_product, gdn_core, library, rotary
+from inference_patches.hosts.vllm.linear import packed_weight
+from inference_patches.ops import gated_product, gdn_core, gdn_projection, library, rotary
+from inference_patches.ops.stream_norm import Norm
 
 
 def _gdn_step(qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor, layer_name: str) -> None:
@@ -19,6 +21,15 @@ def _gdn_step(qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor, layer_nam
     qkv, z = qkvz.tensor_split([layer.qkv_width], dim=1)
     norm = gdn_core.OutputNorm(z, layer.norm.weight.data, layer.norm.eps, layer.norm.activation)
     gdn_core.step_into(out, gdn_core.Tokens(qkv, *ba.chunk(2, dim=1)), norm, *arguments)
+
+
+def fused_gdn(block: Any, x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """A whole GDN block in three launches. Returns its output, and the norm's sum."""
+    weights = packed_weight(block.in_proj_qkvz), packed_weight(block.in_proj_ba)
+    qkvz, ba, total = gdn_projection.project_stream(x, norm, *weights)
+    heads = x.new_empty((x.shape[0], block.value_dim // block.tp_size))
+    gdn_step(qkvz, ba, heads, block.prefix)
+    return block.out_proj(heads)[0], total
 
 
 def rotary_layer(block: Any) -> rotary.Layer:

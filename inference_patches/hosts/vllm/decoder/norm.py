@@ -38,12 +38,14 @@ class DecoderNorm(torch.nn.Module):
 
     def __init__(self, norm: Any, fused: bool, sums_ranks: bool) -> None:
         super().__init__()
-        self.weight, self.eps = norm.weight, norm.variance_epsilon
+        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
         self.fused, self.sums_ranks = fused, sums_ranks
 
     def _norm(self, residual: torch.Tensor | None) -> Norm:
         # A later pipeline stage gets its residual in FP16.
-        return Norm(None if residual is None else residual.float(), self.weight, self.eps)
+        return Norm(
+            None if residual is None else residual.float(), self.weight, self.variance_epsilon
+        )
 
     def apply_now(self, x: torch.Tensor, residual: torch.Tensor | None) -> Normed:
         if self.sums_ranks:

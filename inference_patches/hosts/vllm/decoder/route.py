@@ -1,13 +1,10 @@
 """Puts our layer in the place of the host's, once the weights are loaded."""
 
-import copy
 from typing import Any
 
 import torch
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import RowParallelLinear
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
@@ -66,7 +63,7 @@ def _take_over(stack: Any, routes: envs.Routes, vllm_config: Any) -> None:
         if defers and isinstance(module, RowParallelLinear):
             module.reduce_results = False
     for name, norm in stack.named_children():  # the last norm, and those of a draft's inputs
-        if type(norm) is GemmaRMSNorm:
+        if contract.is_gemmas(norm):
             setattr(stack, name, DecoderNorm(norm, fused, sums_ranks=defers and name == "norm"))
 
     taken = {"decoder": ("fused" if fused else "unfused (its flag is off)")}
@@ -82,16 +79,6 @@ def _take_over(stack: Any, routes: envs.Routes, vllm_config: Any) -> None:
         layer.__class__, layer.fused, layer.routes_taken = routed(layer.__class__), fused, taken
 
 
-def _adopt_heads(model: torch.nn.Module) -> None:
-    for owner in list(model.modules()):
-        head = getattr(owner, "lm_head", None)
-        if isinstance(head, VocabParallelEmbedding) and linear.is_unquantized(head):
-            # On a copy, since a tied head is the embedding itself.
-            owner.lm_head = head = copy.copy(head)
-            head._parameters = dict(head._parameters)
-            linear.adopt(head)
-
-
 def route(model: torch.nn.Module, routes: envs.Routes, vllm_config: Any) -> bool:
     """Returns whether the model's decoder is now ours."""
     stack = next(filter(contract.layers_of, model.modules()), None)
@@ -104,8 +91,8 @@ def route(model: torch.nn.Module, routes: envs.Routes, vllm_config: Any) -> bool
         raise SetupError(f"{flag}=1 needs our decoder layers, and here {reason}. Unset the flag.")
     if reason:
         for layer in contract.layers_of(stack) if stack else [model]:
-            layer.routes_taken = {"decoder": f"host ({reason})"}
+            vars(layer).setdefault("routes_taken", {})["decoder"] = f"host ({reason})"
         return False
     _take_over(stack, routes, vllm_config)
-    _adopt_heads(model)
+    linear.adopt_heads(model)
     return True

@@ -19,6 +19,7 @@ def _examine_model(diagnosis: Diagnosis, name: str, gpus: Sequence[Gpu]) -> None
     has_tensors = given.get("--load-format", "auto") in files.SAFETENSORS_LOADERS
     checkpoint = files.read(name, given.get("--revision"), weights=has_tensors)
     try:
+        model.check_host(diagnosis, checkpoint, gpus)
         layout = model.check_layout(diagnosis, checkpoint, gpus)
         model.check_attention(diagnosis, checkpoint)
         ranks = model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 
 from inference_patches.checkpoints import footprint
@@ -16,6 +17,7 @@ from inference_patches.runtime.workspace import WORKSPACE_BYTES
 
 _UTILIZATION = 0.9  # vLLM's default
 _OUTSIDE_BYTES = 1 << 30  # CUDA's context, NCCL and the graphs, which that share leaves out
+_RANK_HOST_BYTES = 3 << 30  # a worker's Python, torch and CUDA
 _USEFUL_CONTEXT = 32768  # for which a tight card gives up images
 # With one of these, the count below would be wrong, and vLLM's own measurement decides.
 _UNCOUNTED_OPTIONS = (
@@ -125,6 +127,19 @@ def _report(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
         diagnosis.note("context", "ok", message)
 
 
+def _check_host_memory(diagnosis: Diagnosis, table_bytes: int, ranks: int) -> None:
+    pinned = ranks << (table_bytes - 1).bit_length()  # torch rounds up to a power of two
+    diagnosis.model["host_bytes"] = needed = pinned + ranks * _RANK_HOST_BYTES
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    message = (
+        f"about {_gib(needed)}, of which {_gib(pinned)} are pinned for the n-gram table of "
+        f"{_gib(ranks * table_bytes)}. This machine has {_gib(total)}"
+    )
+    cure = """. `--engram-config '{"disk_offload": true}'` reads the table from disk instead."""
+    fits = needed <= total
+    diagnosis.note("host memory", "ok" if fits else "warning", message + cure * (not fits))
+
+
 def check(
     diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, gpus: Sequence[Gpu], ranks: int
 ) -> None:
@@ -134,6 +149,8 @@ def check(
         diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
         return
     held = footprint.of_rank(checkpoint, layout, ranks)
+    if held.table_bytes and "--engram-config" not in given:
+        _check_host_memory(diagnosis, held.table_bytes, ranks)
     is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
     insists_on_images = not arguments.is_on(given, "--language-model-only", default=True)
     roomiest = sizing.Budget(

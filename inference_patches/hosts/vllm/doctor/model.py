@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
+from inference_patches import envs
 from inference_patches.checkpoints import names
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout, scheme_name
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.errors import SetupError
 from inference_patches.formats.schemes import Scheme
-from inference_patches.hosts.vllm import arguments, launch
+from inference_patches.hosts import vllm as plugin
+from inference_patches.hosts.vllm import arguments, launch, release
 from inference_patches.hosts.vllm.doctor import sizing
 from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
 from inference_patches.ops import attention, gdn_projection
@@ -38,10 +40,15 @@ def _route(layout: Layout, layer: str, linears: dict[str, list[str]], our_decode
         return "loaded only for MTP"
     if not routes.linear:
         return _HOST
+    if ".experts." in layer:
+        return "Volta experts" if format != "fp16" or not release.is_first() else _HOST
+    if re.search(r"hyper_connection|\.ple\.", layer) and format == "fp16":
+        return _HOST if ".ple." in layer else "hyper-connection"
     if layer.endswith(("in_proj_qkvz", "in_proj_ba")):
         pair = (f"{layer.rpartition('.')[0]}.in_proj_{part}" for part in ("qkvz", "ba"))
         qkvz, ba = (_format(layout, linears.get(name, [name])) for name in pair)
-        if routes.fused_projection and not gdn_projection.format_refusal(qkvz, ba):
+        is_ours = routes.fused_projection and (qkvz != "fp16" or our_decoder)
+        if is_ours and not gdn_projection.format_refusal(qkvz, ba):
             return "fused GDN projection"
         format = qkvz if format == "fp16" else format  # 16-bit b/a follows qkv/z
     is_adopted = our_decoder and not names.is_vision(layer)
@@ -51,7 +58,7 @@ def _route(layout: Layout, layer: str, linears: dict[str, list[str]], our_decode
 def _kind(layer: str) -> str:
     if names.is_vision(layer) or names.is_draft(layer):
         return "vision" if names.is_vision(layer) else "draft"
-    return re.sub(r".*\.\d+\.", "", names.bare(layer))
+    return re.sub(r"^.*?\.\d+\.|(?<=experts\.)\d+\.", "", names.bare(layer))
 
 
 def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Layout:
@@ -61,7 +68,7 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     if all(gpu.capability <= VOLTA for gpu in gpus):
         declared.require_volta_kernels()
         if is_packed:
-            layout.refuse_quantized_experts()
+            layout.refuse_foreign_experts("linear_num_key_heads" in checkpoint.text_config)
         if is_packed and not launch.routes().linear:
             raise SetupError("This checkpoint needs VLLM_SM70_QUANT_LINEAR, which is set to 0.")
     if not declared.foreign_schemes():
@@ -69,7 +76,8 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
 
     linears = layout.linears()
     is_dense_gdn = _has_gdn(checkpoint) and not checkpoint.text_config.get("num_experts")
-    our_decoder = launch.routes().decoder and is_packed and is_dense_gdn
+    is_adopted = (is_packed and is_dense_gdn) or release.is_newer_only(checkpoint.config)
+    our_decoder = launch.routes().decoder and is_adopted
     kinds = Counter(
         (
             _kind(layer),
@@ -88,6 +96,21 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     architecture = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
     diagnosis.note("checkpoint", "ok", f"{architecture}, {declared.method}")
     return layout
+
+
+def check_host(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> None:
+    installed = plugin.installed_version()
+    host = plugin.NEWER_VERSION if release.is_newer_only(checkpoint.config) else installed
+    diagnosis.model["vllm"] = host
+    if host != installed:
+        cure = "`scripts/serve MODEL` installs it in an environment of its own."
+        diagnosis.note("host", "fault", f"This model needs vLLM {host}, not {installed}. {cure}")
+    elif host == plugin.NEWER_VERSION and not (gpus or envs.ANY_DEVICE.is_on()):
+        diagnosis.note("host", "fault", f"vLLM {host} needs a GPU, and none is visible.")
+    else:
+        diagnosis.note("host", "ok", f"vLLM {host}")
+    if "hc_count" in checkpoint.text_config:
+        diagnosis.environment[envs.HC_FUSED.name] = "1"
 
 
 def check_attention(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
@@ -137,6 +160,8 @@ def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
     is_chunked = arguments.is_on(given, "--enable-chunked-prefill", True)
     if is_chunked and chunk >= sizing.CHUNKS[-1] and "--speculative-config" not in given:
         options["--enable-prefix-caching"] = ""
+    elif not release.is_first() and "--enable-prefix-caching" not in given:
+        options["--no-enable-prefix-caching"] = ""  # there it is on by default
     is_speculating = "--speculative-config" in given
     if (
         is_speculating

@@ -39,6 +39,9 @@ class Budget:
     @property
     def working_bytes(self) -> int:
         width = self.text["hidden_size"] + (self.text.get("intermediate_size") or 0) // self.ranks
+        # The streams of hyper-connections, and a copy of a token for each of its experts.
+        copies = (self.text.get("hc_count") or 0) + (self.text.get("num_experts_per_tok") or 0) // 8
+        width += copies * self.text["hidden_size"]
         step = (
             _VISION_BYTES * self.vision
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
@@ -63,9 +66,11 @@ class Budget:
 
     def tokens_each(self, sequences: int) -> int:
         """The context that fits when this many sequences share the cache."""
-        pages = self.cache_bytes // (self.block_tokens * self._token_layer_bytes)
+        token_bytes = self._token_layer_bytes + self.footprint.index_bytes
+        pages = self.cache_bytes // (self.block_tokens * token_bytes)
         layers = max(1, self.footprint.attention_layers)
         states = self.footprint.gdn_layers * (1 + self.prefix_caching)
+        states += self.footprint.other_states * layers
         blocks = ((pages - layers) // sequences - states) // layers  # one block is never handed out
         return max(0, blocks) * self.block_tokens
 

@@ -1,0 +1,47 @@
+"""The hooks of the FP16 routes that both releases take as they are."""
+
+from typing import Any
+
+import torch
+
+from inference_patches.envs import Routes
+from inference_patches.hosts.vllm import admission
+
+ATTENTION_BACKEND = "inference_patches.hosts.vllm.attention.VoltaBackend"
+
+
+def register(routes: Routes) -> None:
+    if routes.linear:
+        from inference_patches.hosts.vllm import completeness, detection, quantization
+
+        quantization.register()
+        detection.install()
+        completeness.install()
+    if routes.attention:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        # vLLM never picks a CUSTOM backend by itself, and on a V100 always picks this one.
+        register_backend(AttentionBackendEnum.TRITON_ATTN, ATTENTION_BACKEND)
+
+
+def before_load(routes: Routes) -> None:
+    if routes.linear:
+        from inference_patches.hosts.vllm.moe import block
+
+        block.install()
+
+
+def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
+    from inference_patches.hosts.vllm import attention, gdn, sampling
+    from inference_patches.hosts.vllm.decoder.route import route
+    from inference_patches.hosts.vllm.moe import block
+
+    if routes.decoder and admission.has_gpu():
+        sampling.install(torch.device("cuda", torch.cuda.current_device()))
+    has_our_experts = block.finish_all(model)
+    in_our_decoder = route(model, routes, vllm_config)
+    for module in list(model.modules()):
+        if isinstance(module, gdn.RoutedGatedDeltaNet):
+            module.choose_routes(routes, in_our_decoder or (has_our_experts and routes.decoder))
+        elif isinstance(module, attention.Attention):
+            attention.choose_route(module, routes)

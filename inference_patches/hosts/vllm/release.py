@@ -1,0 +1,43 @@
+"""Where each vLLM release keeps what our shared hooks use. Nothing is imported before its use."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from inference_patches.hosts.vllm import FIRST_VERSION, installed_version
+
+_LAYERS, _NEXT = "vllm.model_executor.layers", "vllm.model_executor.models.qwen3_next"
+_QWEN = "vllm.models.qwen3_5.nvidia.model"
+
+# In 0.19.1, and in 0.35.0.
+PLACES = {
+    "hooks": ("inference_patches.hosts.vllm.v0_19", "inference_patches.hosts.vllm.v0_35.hooks"),
+    "GDN layer": (
+        f"{_LAYERS}.mamba.gdn_linear_attn:GatedDeltaNetAttention",
+        f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+    ),
+    "gated norm kernels": (
+        f"{_LAYERS}.fla.ops.layernorm_guard",
+        "vllm.third_party.flash_linear_attention.ops.layernorm_guard",
+    ),
+    "decoder layer": (f"{_NEXT}:Qwen3NextDecoderLayer", f"{_QWEN}:Qwen3_5DecoderLayer"),
+    "decoder norm": (f"{_LAYERS}.layernorm:GemmaRMSNorm", f"{_QWEN}:Qwen3_5RMSNorm"),
+    "experts": (f"{_NEXT}:SharedFusedMoE", f"{_NEXT}:FusedMoEFactory"),
+}
+
+
+def is_first() -> bool:
+    return installed_version() == FIRST_VERSION
+
+
+def is_newer_only(config: Mapping[str, Any]) -> bool:
+    """Whether the first release lacks this config's architecture."""
+    return any(str(name).startswith("Qwen4Exp") for name in config.get("architectures") or ())
+
+
+def place(what: str) -> str:
+    return PLACES[what][not is_first()]
+
+
+def find(what: str) -> Any:
+    return pkgutil.resolve_name(place(what))

@@ -1,0 +1,40 @@
+"""vLLM's own all-reduce for small tensors is compiled, so ours stands in. NCCL keeps the rest."""
+
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from inference_patches.hosts.vllm import admission, peer_guard
+from inference_patches.ops import all_reduce
+
+
+class VoltaCommunicator(CudaCommunicator):
+    def all_reduce(self, input_: torch.Tensor) -> Any:
+        channel = peer_guard.open_channel()
+        is_small = input_.ndim > 1 and len(input_) <= all_reduce.MAX_FAST_TOKENS
+        if channel and is_small and self.ranks == get_tp_group().ranks:
+            rows = input_.flatten(1)
+            # The n-gram table's bytes, each of which one rank holds. FP16 has them exactly.
+            rows = rows.half() if rows.dtype == torch.int8 else rows
+            if not all_reduce.refusal(rows):
+                total = rows.new_empty(rows.shape)
+                all_reduce.reduce_into(total, rows, channel)
+                return total.to(input_.dtype).view_as(input_)
+        return super().all_reduce(input_)
+
+
+def open_for(model: torch.nn.Module) -> None:
+    if get_tp_group().world_size == 1:
+        return
+    for module in model.modules():
+        if isinstance(module, VocabParallelEmbedding):
+            module.use_fused_embedding = False  # a compiled operator
+    route = "host (a CPU has no peer memory)"
+    if admission.has_gpu():
+        all_reduce.prepare(torch.device("cuda", torch.cuda.current_device()))
+        channel = peer_guard.tensor_parallel_channel()
+        route = f"host ({channel})" if isinstance(channel, str) else "peer memory"
+    vars(model)["routes_taken"] = {"small collectives": route}

@@ -1,0 +1,95 @@
+"""The GDN layer and its backend, as vLLM 0.35 calls them."""
+
+import functools
+from typing import Any
+
+import torch
+from vllm.model_executor.warmup import kernel_warmup
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
+
+from inference_patches.envs import Routes
+from inference_patches.hosts.vllm import gdn, gdn_backend
+
+
+class SpeculatingBuilder(gdn_backend.VoltaGdnBuilder):
+    """The runner's counts are new tensors in every step, so a graph needs copies of them."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        size = 2, self.vllm_config.scheduler_config.max_num_seqs
+        self.counts = torch.empty(size, dtype=torch.int32, device=self.device)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: Any,
+        fast_build: bool = False,
+        speculation: Any = None,
+    ) -> gdn_backend.GdnStep:
+        step = super().build(common_prefix_len, common_attn_metadata)
+        if self.vllm_config.num_speculative_tokens:
+            accepted, drafts = self.counts[:, : len(step.batch.lengths)]
+            if getattr(speculation, "num_accepted_tokens", None) is None:
+                accepted.fill_(1)
+                drafts.fill_(-1)
+            else:
+                accepted.copy_(speculation.num_accepted_tokens[: len(accepted)])
+                drafts.copy_(
+                    speculation.num_decode_draft_tokens_cpu[: len(drafts)], non_blocking=True
+                )
+            step.batch = step.batch._replace(accepted=accepted, drafts=drafts)
+        return step
+
+
+class SpeculatingBackend(gdn_backend.VoltaGdnBackend):
+    @staticmethod
+    def get_builder_cls() -> type[SpeculatingBuilder]:
+        return SpeculatingBuilder
+
+
+class ReturningGatedDeltaNet(gdn.RoutedGatedDeltaNet):
+    backend = SpeculatingBackend
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The first would bypass the norm's module, and the second share our workspace.
+        self._fused_gdn_gated_rms_norm = self._ba_stream = None
+
+    def core_refusal(self) -> str | None:
+        if self.beta_scale != 1 or self.use_replayssm:
+            return "beta is scaled, or ReplaySSM is on"
+        return super().core_refusal()
+
+    def get_cache_checkpoint_alignment(self) -> Any:
+        """Our recurrence leaves a state at the end of a step alone."""
+        return None if self.has_our_core else super().get_cache_checkpoint_alignment()
+
+    def _output_projection(self, core_attn_out: torch.Tensor, z: torch.Tensor) -> Any:
+        return self.norm_and_project(core_attn_out, z)
+
+    def forward_cuda(self, hidden_states: torch.Tensor, qkvz_input: Any = None) -> Any:
+        if self.fused_projection:
+            return self.run_fused(hidden_states)
+        return super().forward_cuda(hidden_states)
+
+    def run_core(self, *tensors: torch.Tensor) -> None:
+        self._forward_core(*tensors)
+
+    def run(self, x: torch.Tensor) -> Any:
+        return self.forward_cuda(x)
+
+
+@functools.cache
+def register(routes: Routes) -> None:
+    gdn.register(ReturningGatedDeltaNet)
+    if not routes.attention:
+        return
+    kernel_warmup.qwen_triton_warmup = lambda *_: None  # of kernels that ours replace
+    extras = MambaHybridAttnMetadata.get_extra_attn_kwargs
+
+    def with_ours(metadata: Any, attn_metadata_builder: Any, num_reqs: int) -> Any:
+        if isinstance(attn_metadata_builder, SpeculatingBuilder):
+            return {"speculation": metadata}
+        return extras(metadata, attn_metadata_builder, num_reqs)
+
+    MambaHybridAttnMetadata.get_extra_attn_kwargs = with_ours

@@ -1,0 +1,81 @@
+"""The hooks into vLLM 0.35. With the hyper-connections alone, it keeps its own platform."""
+
+import logging
+from typing import Any
+
+import torch
+
+from inference_patches.envs import Routes
+from inference_patches.hosts.vllm import fp16_routes, hyper_connection
+
+_CAST_TO_FP16 = "torch.bfloat16 into parameter with dtype torch.float16"
+
+
+def register(routes: Routes) -> None:
+    fp16_routes.register(routes)
+    # It would warn of every tensor of a BF16 checkpoint.
+    logging.getLogger("vllm.model_executor.models.utils").addFilter(
+        lambda record: not record.getMessage().endswith(_CAST_TO_FP16)
+    )
+
+
+def before_load(routes: Routes, vllm_config: Any) -> None:
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from inference_patches.hosts.vllm import peer_guard
+
+    peer_guard.guard(Worker)
+    if routes.in_fp16:
+        from inference_patches.hosts.vllm.v0_35 import flash_next, gdn
+
+        gdn.register(routes)
+        fp16_routes.before_load(routes)
+        flash_next.before_load(routes, vllm_config)
+
+
+def _server_refusal(vllm_config: Any) -> str | None:
+    import vllm.envs
+
+    if vllm_config.lora_config is not None:
+        return "LoRA is on"
+    if vllm.envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT wants one kernel for every batch size"
+    return None
+
+
+def _sharding_refusal(vllm_config: Any) -> str | None:
+    from vllm.models.qwen4_exp.common.hyperconnection import is_hc_sequence_parallel_enabled
+
+    if is_hc_sequence_parallel_enabled(vllm_config):
+        return "sequence parallelism gives the ranks different tokens"
+    if vllm_config.parallel_config.pipeline_parallel_size > 1:
+        return "a later pipeline stage would not learn of a lost rank"
+    return None
+
+
+def _route_hyper_connections(model: torch.nn.Module, vllm_config: Any) -> None:
+    """`GatedResidual` is in no registry: its instances are rerouted once they are loaded."""
+    from vllm.distributed import get_tp_group
+    from vllm.models.qwen4_exp.nvidia.hyperconnection import GatedResidual
+
+    from inference_patches.hosts.vllm import peer_guard
+
+    for module in model.modules():
+        if type(module) is GatedResidual:
+            hyper_connection.route(
+                module,
+                _server_refusal(vllm_config),
+                get_tp_group().world_size,
+                lambda: _sharding_refusal(vllm_config) or peer_guard.tensor_parallel_channel(),
+            )
+
+
+def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
+    if routes.in_fp16:
+        from inference_patches.hosts.vllm.v0_35 import collectives, flash_next
+
+        collectives.open_for(model)
+        flash_next.after_load(model, routes)
+        fp16_routes.after_load(model, routes, vllm_config)
+    if routes.hyper_connection:
+        _route_hyper_connections(model, vllm_config)

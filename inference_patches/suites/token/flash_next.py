@@ -1,0 +1,57 @@
+"""One TP4 rank's token of Flash-Next, with the hyper-connections' flag on and off."""
+
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from inference_patches import envs
+from inference_patches.checkpoints.shapes import FLASH_NEXT_TWIN
+from inference_patches.suites.support import twin
+from inference_patches.suites.support.timing import Report
+from inference_patches.suites.token import profile
+
+_PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 8192, 513, 3
+_CACHE_BYTES, _WEIGHT_BYTES = 1 << 30, 21 << 30
+# Dummy weights, since a rank's experts would be 17 GB of files.
+_ARGUMENTS = (
+    *("--load-format=dummy", "--max-model-len=16384", "--max-num-seqs=1"),
+    *("--max-num-batched-tokens=4096", "--no-enable-prefix-caching"),
+    "--distributed-executor-backend=mp",
+)
+_FLAGS = {
+    "ours": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.HC_FUSED),
+    "hc_off": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
+}
+
+
+def _measure(scratch: Path, device: torch.device) -> Report:
+    contenders = {
+        name: twin.Contender(flags, [*_ARGUMENTS, profile.argument(scratch / name)])
+        for name, flags in _FLAGS.items()
+    }
+    row: dict[str, Any] = {"case": "Flash-Next, 8K in and 513 out"}
+    notes = []
+    for servers in twin.rounds(scratch / "twin", contenders, _CACHE_BYTES, device, _WEIGHT_BYTES):
+        times: dict[str, list[float]] = {name: [] for name in servers}
+        for name in list(servers) * _RUNS:
+            events = twin.arrivals(servers[name], _PROMPT_TOKENS, _OUTPUT_TOKENS)
+            times[name].append(twin.per_token_us(events))
+        for name, server in servers.items():
+            kernels = profile.measure(server, scratch / name)
+            row[f"{name}_us"] = round(statistics.median(times[name]), 1)
+            row[f"{name}_kernels"] = round(sum(kernel.launches for kernel in kernels))
+            notes.append(f"{name}: {', '.join(f'{time:.0f}' for time in times[name])} µs")
+            if name == "ours":
+                notes += [*server.route_reports(), "", profile.table(kernels), ""]
+    return Report([row], notes)
+
+
+def bench(device: torch.device) -> Report:
+    from inference_patches.checkpoints.writer import write_configs  # needs vLLM's dependencies
+
+    with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
+        write_configs(Path(scratch, "twin"), FLASH_NEXT_TWIN)
+        return _measure(Path(scratch), device)

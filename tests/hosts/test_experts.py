@@ -1,0 +1,71 @@
+"""A Qwen3.5-style mixture of experts through vLLM 0.19.1's real layers and loaders."""
+
+import pytest
+import torch
+
+from inference_patches.checkpoints import writer
+from inference_patches.errors import CheckpointError, SetupError
+from inference_patches.hosts.vllm.server import Server
+from tests.oracles import model as oracles
+from tests.support import layouts, mixtures, served
+from tests.support.checkpoints import LAYERS, altered
+
+EXPERT = f"{LAYERS}.1.mlp.experts.5"
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixture")
+    writer.write_checkpoint(folder, mixtures.QWEN)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("layout", "scheme", "format", "ranks"),
+    [
+        ("compressed-tensors", "nvfp4", "nvfp4", 4),
+        ("modelopt", "nvfp4", "nvfp4", 2),
+        ("modelopt", "tensor", "fp8", 2),
+        ("compressed-tensors", "channel", "fp8", 2),
+        ("fp8", "block", "fp8_block", 1),
+    ],
+)
+def test_the_ranks_shares_add_up_to_transformers_block(
+    load, host, monkeypatch, mixture, tmp_path, layout, scheme, format, ranks
+):
+    """Each expert and shard has a global scale of its own."""
+    folder = layouts.write(layout, mixture, tmp_path / "model", {r"\.experts\.": scheme, "": None})
+    monkeypatch.setattr(host.get_tp_group(), "all_reduce", lambda share: share)
+    x, shares = torch.randn(9, 256).half(), []
+    for rank in range(ranks):
+        loaded = load(folder, ranks, rank)
+        assert f"experts: 4 {format}" in loaded.report
+        shares.append(loaded.model.language_model.model.layers[1].mlp(x).float())
+    exact = oracles.load(folder).model.language_model.layers[1].mlp(x.float()[None])[0]
+    assert (sum(shares) - exact).norm() <= 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t, c: [t.pop(n) for n in list(t) if EXPERT in n], "has no .*experts.5.gate_proj"),
+        (lambda t, c: t[f"{EXPERT}.up_proj.weight_global_scale"].zero_(), "zero or not finite"),
+        (lambda t, c: c["text_config"].update(moe_intermediate_size=64), "has no place among 8"),
+    ],
+)
+def test_a_broken_expert_is_named(load, mixture, tmp_path, change, message):
+    with pytest.raises(CheckpointError, match=message):
+        load(altered(mixture, tmp_path / "model", change))
+
+
+def test_expert_parallelism_is_refused_with_the_reason(load, mixture):
+    with pytest.raises(SetupError, match="expert or data parallelism is on"):
+        load(mixture, 2, enable_expert_parallel=True)
+
+
+@pytest.mark.full
+def test_two_ranks_serve_it_as_transformers_does(mixture, tmp_path):
+    command = [*served.SERVE, str(mixture), "-tp=2", "--language-model-only"]
+    with Server(command, served.NO_GPU, tmp_path / "log") as server:
+        server.wait_until_ready()
+        assert served.worst_distance(server, oracles.load(mixture)) <= served.TOLERANCE

@@ -1,0 +1,119 @@
+"""The real vLLM 0.35.0 in its own environment, on the torch that users get, with no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from inference_patches.checkpoints import writer
+from inference_patches.hosts.vllm.server import Server
+from tests.oracles import model as oracles
+from tests.support import layouts, mixtures, served
+from tests.support.checkpoints import with_draft_layer
+
+ROOT = Path(__file__).parents[2]
+PYTHON = Path(sys.prefix, "vllm-0.35.0", "bin", "python")
+CARDLESS = served.NO_GPU | {
+    "PYTHONPATH": str(served.STANDIN / "cardless"),
+    "VLLM_SM70_ANY_DEVICE": "1",
+    "VLLM_DISABLE_PYNCCL": "1",
+    "OMP_NUM_THREADS": "1",
+}
+ARGUMENTS = [
+    *("--enforce-eager", "--language-model-only", "--max-model-len=512", "--max-num-seqs=4"),
+    *("--max-num-batched-tokens=64", "--kv-cache-memory-bytes=100000000"),
+]
+# What we replace or wrap, beyond the places of `release.py`. Setting a stale name would be silent.
+TARGETS = {
+    "config:VllmConfig": ["_get_quantization_config"],
+    "engine.arg_utils": ["resolve_kv_cache_dtype_string"],
+    "model_executor.model_loader.default_loader:DefaultModelLoader": ["load_weights", "load_model"],
+    "model_executor.warmup.kernel_warmup": ["qwen_triton_warmup"],
+    "models.qwen4_exp.nvidia.model": [
+        *("HyperConnectionConfig", "Qwen4ExpQSAAttention", "_remap_qsa_cache_scale_name")
+    ],
+    "models.qwen4_exp.nvidia.mtp": ["HyperConnectionConfig"],
+    "models.qwen4_exp.nvidia.hyperconnection:GatedResidual": ["mix", "combine", "combine_and_mix"],
+    "model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": [
+        *("forward_cuda", "_forward_core", "_output_projection", "get_cache_checkpoint_alignment")
+    ],
+    "platforms.cuda:CudaPlatform": [
+        *("import_kernels", "is_arch_support_pdl", "use_custom_allreduce"),
+        *("get_default_ir_op_priority", "apply_config_platform_defaults"),
+    ],
+    "v1.attention.backend:AttentionBackend": ["supported_kv_cache_layouts"],
+    "v1.sample.ops.topk_topp_sampler": ["apply_top_k_top_p"],
+    "v1.worker.gpu.model_states.mamba_hybrid:MambaHybridAttnMetadata": ["get_extra_attn_kwargs"],
+    "v1.worker.gpu_worker:Worker": ["execute_model", "sample_tokens", "compile_or_warm_up_model"],
+}
+CHECK = """
+import json, pkgutil, sys, torch, vllm
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from inference_patches.hosts.vllm import release, toolchain
+from inference_patches.hosts.vllm.v0_35.platform import VoltaPlatform
+
+assert vllm.__version__ == "0.35.0" and isinstance(current_platform, VoltaPlatform)
+toolchain.require_volta_torch()
+for place, names in json.loads(sys.argv[1]).items():
+    for name in names:
+        getattr(pkgutil.resolve_name("vllm." + place), name)
+load_general_plugins()
+assert all(map(release.find, release.PLACES))
+from inference_patches.hosts.vllm.v0_35 import collectives, flash_next, gdn
+assert "/vllm/_" not in open("/proc/self/maps").read()
+"""
+
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35.0 needs Python 3.11")
+
+
+def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
+    environment = os.environ | CARDLESS | {"VLLM_SM70_DECODE_FUSED": "1"}
+    command = [PYTHON, "-c", CHECK, json.dumps(TARGETS)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_architecture_chooses_the_host(checkpoint, tmp_path):
+    def chosen(*words):
+        command = [sys.executable, ROOT / "scripts" / "choose_host.py", *words]
+        return subprocess.check_output(command, text=True).strip()
+
+    writer.write_configs(tmp_path, mixtures.TINY)
+    assert chosen(tmp_path, "-tp", "4") == str(PYTHON)
+    assert chosen(checkpoint) == chosen("--demo", "chat") == sys.executable
+
+
+def errors_of(server, folder, lengths):
+    model = oracles.load(folder)
+    return max(max(served.distances(model, served.complete(server, n))) for n in lengths)
+
+
+@pytest.mark.full
+def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100(tmp_path):
+    writer.write_checkpoint(tmp_path / "tensors", mixtures.TINY)
+    command = [str(ROOT / "scripts" / "serve"), str(tmp_path / "tensors"), "-tp=2", *ARGUMENTS]
+    with Server(command, CARDLESS, tmp_path / "log") as server:
+        reports = server.wait_until_ready().route_reports()
+        routes = served.FUSED, "experts: 4 nvfp4", "sparse attention: 1 Volta", "hyper-connection"
+        assert len(reports) == 2 and all(route in r for r in reports for route in routes)
+        assert errors_of(server, tmp_path / "tensors", (7, 70)) <= served.TOLERANCE
+        compiled = set(re.findall(r"Compiled for sm_70: (\w+)", server.log()))
+        assert {"_ple_conv_kernel", "_hc_gate_mix_kernel", "_topk_topp_kernel"} <= compiled
+
+
+@pytest.mark.full
+def test_a_dense_model_speculates_on_our_decoder(checkpoint, tmp_path):
+    folder = layouts.write("modelopt mixed", checkpoint, tmp_path / "modelopt")
+    folder = with_draft_layer(folder, tmp_path / "model")
+    mtp = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3})]
+    command = [str(PYTHON), *served.SERVE[1:], str(folder), *ARGUMENTS, *mtp]
+    with Server(command, CARDLESS, tmp_path / "log") as server:
+        draft, target = sorted(server.wait_until_ready().route_reports(), key=len)
+        assert "decoder: 1 fused" in draft and "decoder: 4 fused" in target
+        assert errors_of(server, folder, (7, 20, 70)) <= served.TOLERANCE
+        assert sum(served.steps_by_accepted_drafts(server)[1:]) > 0

@@ -1,0 +1,18 @@
+import torch
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.v1.worker import gpu_worker
+
+from inference_patches.hosts.vllm import admission
+
+
+class CardlessWorker(gpu_worker.Worker):
+    def init_device(self):
+        self.device, self.localized_resources = torch.device("cpu"), None
+        admission.admit_worker = lambda config: self.device
+        torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        self.init_snapshot = MemorySnapshot(device=self.device)
+        self.requested_memory = self.init_snapshot.free_memory
+        self._init_workspace_and_model_runner()
