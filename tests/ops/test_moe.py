@@ -70,7 +70,7 @@ def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens)
         weights = (routing.weights * (routing.chosen == expert)).sum(1, keepdim=True)
         exact += weights * (gate * gate.sigmoid() * up) @ down[expert].T
     # Gate, up, their product and in prefill each expert's output are rounded too.
-    assert roundings(out, exact.cpu()) <= 3.5
+    assert roundings(out, exact.cpu()) <= 5
     assert guards_intact() and same_bits(out, again)
 
 

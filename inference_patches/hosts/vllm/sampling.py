@@ -15,12 +15,15 @@ def install(device: torch.device) -> None:
     truncation.prepare(device)
     hosts = topk_topp_sampler.apply_top_k_top_p
 
-    def truncate(logits: torch.Tensor, k: PerRow, p: PerRow) -> torch.Tensor:
+    def truncate(logits: torch.Tensor, k: PerRow, p: PerRow, **hints: bool) -> torch.Tensor:
         if k is None and p is None:
             return logits
         # vLLM's warm-up passes other dtypes than its steps do.
         k, p = (None if k is None else k.int()), (None if p is None else p.float())
-        return (hosts if truncation.refusal(logits, k, p) else truncation.truncate)(logits, k, p)
+        if truncation.refusal(logits, k, p):
+            truncated: torch.Tensor = hosts(logits, k, p, **hints)
+            return truncated
+        return truncation.truncate(logits, k, p)
 
     for name, module in list(sys.modules.items()):  # each sampler has imported the name
         if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is hosts:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 _IMPORTED_REGARDLESS = ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C")
-# The environment borrows the first host's packages, whose releases of these do not fit this one.
+# The first host's packages, which the environment borrows, lack these or have other releases.
 _ABSENT = (
     *("vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa3_C", "vllm.cumem_allocator"),
-    *("flashinfer", "cutlass", "quack"),
+    *("flashinfer", "cutlass", "quack", "torchcodec", "torchcodec.decoders"),
 )
 _PASSES = "vllm.compilation.passes.pass_manager"
 _QUERIES = (
