@@ -50,16 +50,16 @@ def stored_tensors(name: str, values: torch.Tensor, format: str | None) -> dict[
     return {f"{name.removesuffix('.weight')}.{part}": tensor for part, tensor in parts.items()}
 
 
-def _sizes(model: torch.nn.Module) -> Iterator[tuple[str, torch.Size]]:
+def stored_sizes(model: torch.nn.Module) -> Iterator[tuple[str, torch.Size]]:
     """Of its parameters as checkpoints store them, which is each expert by itself."""
     for name, parameter in model.named_parameters():
         experts, _, leaf = name.rpartition(".")
         if not experts.endswith(".experts"):
             yield name, parameter.shape
             continue
-        parts = names.FUSED.get(leaf, [leaf])
-        for number, part in itertools.product(range(len(parameter)), parts):
-            yield f"{experts}.{number}.{part}.weight", parameter[0].chunk(len(parts))[0].shape
+        parts, (count, rows, columns) = names.FUSED.get(leaf, [leaf]), parameter.shape
+        for number, part in itertools.product(range(count), parts):
+            yield f"{experts}.{number}.{part}.weight", torch.Size((rows // len(parts), columns))
 
 
 def _stored_table(name: str, values: torch.Tensor, shards: int) -> dict[str, torch.Tensor]:
@@ -109,7 +109,7 @@ def write_checkpoint(
         return tensors
 
     weight_map: dict[str, str] = {}
-    remaining = _sizes(model)
+    remaining = stored_sizes(model)
     for number in itertools.count(1):
         tensors = {
             stored_name: tensor.cpu()

@@ -46,7 +46,7 @@ def test_one_layer_outside_the_contract_stops_the_invariant_mode(
 
 
 def test_another_architecture_says_why(load, tmp_path):
-    assert "its layers are not those of a GDN model" in load(small_mistral(tmp_path)).report
+    assert "its layers are not Qwen3.5's" in load(small_mistral(tmp_path)).report
 
 
 def test_traced_at_512_tokens_the_graph_gives_one_token_its_eager_bits(load, checkpoint):

@@ -4,18 +4,19 @@ import shutil
 import pytest
 import torch
 
-from inference_patches.checkpoints import files, footprint
+from inference_patches.checkpoints import files, footprint, writer
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
+from inference_patches.hosts import vllm as plugin
 from inference_patches.hosts.vllm import doctor, toolchain
 from inference_patches.hosts.vllm.arguments import given_options
 from inference_patches.ops import link_trial
 from inference_patches.runtime import devices, inventory, topology
 from inference_patches.runtime.inventory import Gpu, imagined
-from tests.support import layouts
+from tests.support import layouts, mixtures
 from tests.support.checkpoints import altered, small_mistral
-from tests.support.published import write_hollow_27b
+from tests.support.published import write_hollow_27b, write_hollow_flash_next
 
 GIB = 2**30
 
@@ -253,3 +254,24 @@ def test_the_links_decide(monkeypatch, checkpoint, linked, hangs_without, uses_p
         return
     assert ("--disable-custom-all-reduce" not in command.arguments) == uses_peer_memory
     assert [name for name in command.environment if "DISABLE" in name] == hangs_without
+
+
+def test_flash_next_is_sent_to_the_newer_host(tmp_path):
+    writer.write_checkpoint(tmp_path, mixtures.TINY)
+    diagnosis, options = examine(tmp_path, imagined("1x32"))
+    assert options is None and diagnosis.model["vllm"] == "0.35.0"
+    assert "needs vLLM 0.35.0, not 0.19.1. `scripts/serve" in messages(diagnosis, "fault")
+
+
+@pytest.mark.full
+def test_published_flash_next_fits_four_cards_of_32_gb_with_its_table_in_host_memory(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(plugin, "installed_version", lambda: "0.35.0")
+    diagnosis, options = examine(write_hollow_flash_next(tmp_path), imagined("4x32"))
+    assert options["--tensor-parallel-size"] == "4" and diagnosis.model["context"] == 262144
+    assert 19 * GIB < diagnosis.model["weight_bytes_per_card"] < 22 * GIB
+    assert diagnosis.model["host_bytes"] == 76 * GIB
+    assert diagnosis.environment["VLLM_SM70_HC_FUSED"] == "1"
+    experts = {"kind": "mlp.experts.down_proj", "count": 48 * 512, "stored": "NVFP4"}
+    assert experts | {"route": "Volta experts"} in diagnosis.model["layers"]

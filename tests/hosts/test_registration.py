@@ -125,7 +125,7 @@ def test_beside_a_fork_that_reads_the_same_flags_we_stay_inert():
 
 def test_another_vllm_version_is_refused(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: "0.20.0")
-    with pytest.raises(SetupError, match=r"needs vLLM 0\.19\.1, not 0\.20\.0"):
+    with pytest.raises(SetupError, match=r"0\.19\.1 or 0\.35\.0, and vLLM 0\.20\.0 is untested"):
         plugin.require_tested_version()
 
 
@@ -134,7 +134,6 @@ def test_another_vllm_version_is_refused(monkeypatch):
     [
         ("0.19.1", {}, "HC_FUSED=1 needs vLLM 0.35.0, and vLLM 0.19.1 has no hyper-connection"),
         ("0.36.0", {}, "vLLM 0.36.0 is untested"),
-        ("0.35.0", LINEAR, "needs vLLM 0.19.1, not 0.35.0"),
     ],
 )
 def test_a_route_that_the_host_lacks_stops_the_start(version, flags, message):

@@ -1,15 +1,16 @@
-"""Qwen3.8-27B's shapes, as checkpoints with real headers and no data on the disk."""
+"""Published shapes, as checkpoints with real headers and no data on the disk."""
 
 import dataclasses
 import json
 
 import torch
-from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+import transformers
 
-from inference_patches.checkpoints import configs, shapes
+from inference_patches.checkpoints import configs, shapes, writer
 from inference_patches.checkpoints.tokenizer import write_tokenizer
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_FILES = 31  # each is mapped whole
 _DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
 
 
@@ -33,27 +34,49 @@ def _headers(module, format, rows, columns):
 
 
 def write_hollow_27b(folder):
-    shape = rank_of_27b(1)
+    return _write_hollow(folder, rank_of_27b(1))
+
+
+def write_hollow_flash_next(folder):
+    sizes = {"mlp": 640, "query_heads": 24, "kv_heads": 2, "vocabulary": 248320}
+    shape = dataclasses.replace(
+        shapes.FLASH_NEXT_TWIN, **sizes, gdn_key_heads=16, gdn_value_heads=48
+    )
+    return _write_hollow(folder, shape, ngram_vocab_size_base=20_000_000)
+
+
+def _write_hollow(folder, shape, **text):
     config = configs.model_config(shape, write_tokenizer(folder, 1000))
     config["vision_config"] |= VISION
+    config["text_config"] |= text
+    model_class = getattr(transformers, config["architectures"][0])
     with torch.device("meta"):
-        model = Qwen3_5ForConditionalGeneration(Qwen3_5Config(**json.loads(json.dumps(config))))
+        model = model_class(model_class.config_class(**json.loads(json.dumps(config))))
     patterns, headers = configs.format_patterns(shape), {}
-    for name, tensor in model.state_dict().items():
+    for name, size in writer.stored_sizes(model):
         module = name.removesuffix(".weight")
         format = "visual" not in name and configs.format_of(module, patterns)
-        headers |= (
-            _headers(module, format, *tensor.shape) if format else {name: ("BF16", tensor.shape)}
-        )
+        if "ngram_embedding" in name:
+            shard = "F8_E4M3", [size[0] // 16, size[1]]
+            headers |= {f"{module}.shard_{number}.weight": shard for number in range(16)}
+        else:
+            headers |= _headers(module, format, *size) if format else {name: ("BF16", size)}
     config["quantization_config"] = configs.quantization_config(patterns, ["re:.*visual.*"])
     (folder / "config.json").write_text(json.dumps(config))
 
+    for number in range(_FILES):
+        _write_headers(
+            folder / f"model-{number}.safetensors", list(headers.items())[number::_FILES]
+        )
+    return folder
+
+
+def _write_headers(path, headers):
     table, end = {}, 0
-    for name, (dtype, size) in headers.items():
+    for name, (dtype, size) in headers:
         start, end = end, end + _DTYPES[dtype] * torch.Size(size).numel()
         table[name] = {"dtype": dtype, "shape": list(size), "data_offsets": [start, end]}
     encoded = json.dumps(table).encode()
-    with (folder / "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         file.truncate(file.tell() + end)
-    return folder

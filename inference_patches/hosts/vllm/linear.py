@@ -25,6 +25,7 @@ from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
 
+DUMMY_DIVISOR = 2.0**17  # keeps random codes small, where vLLM's own dummy value would overflow
 ShardId = int | str | tuple[int, ...] | None
 
 
@@ -203,7 +204,7 @@ class QuantizedMethod(PackedMethod):
             for module in self.stored_names:
                 self.scheme.check(module, self.loaded_shapes[module])
         elif "weight_global_scale" in stored:
-            stored["weight_global_scale"].fill_(1)  # the dummy values are too small to divide by
+            stored["weight_global_scale"].fill_(DUMMY_DIVISOR)
         for name, tensor in stored.items():
             for module, rows in zip(self.shard_names, tensor.split(self.shard_rows), strict=True):
                 stored_linear.check(module, {name: rows})

@@ -83,7 +83,7 @@ def route(model: torch.nn.Module, routes: envs.Routes, vllm_config: Any) -> bool
     """Returns whether the model's decoder is now ours."""
     stack = next(filter(contract.layers_of, model.modules()), None)
     if stack is None:
-        reason: str | None = "its layers are not those of a GDN model"
+        reason: str | None = "its layers are not Qwen3.5's"
     else:
         reason = _server_refusal(routes, vllm_config) or contract.refusal(stack)
     if reason and routes.batch_invariant:

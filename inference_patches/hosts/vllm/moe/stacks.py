@@ -11,6 +11,7 @@ from vllm.distributed import get_tp_group
 from inference_patches.errors import CheckpointError
 from inference_patches.formats import packed, stored_linear
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Part, Scheme
+from inference_patches.hosts.vllm.linear import DUMMY_DIVISOR
 from inference_patches.ops import moe
 
 UNQUANTIZED = Scheme("16-bit", "fp16", {"weight": Part(torch.float16, 1, 1)})
@@ -109,7 +110,7 @@ class ExpertStacks(torch.nn.Module):
     def _pack(self, stack: str) -> packed.PackedWeight:
         stored = {n: getattr(self, f"{stack}_{n}").data.flatten(0, 1) for n in self.scheme.parts}
         if self.is_dummy and "weight_global_scale" in stored:
-            stored["weight_global_scale"].fill_(1)  # the dummy values are too small to divide by
+            stored["weight_global_scale"].fill_(DUMMY_DIVISOR)
         stored_linear.check(self.prefix, stored)
         if self.scheme is UNQUANTIZED:
             return packed.pack_fp16(stored["weight"], in_place=True)
