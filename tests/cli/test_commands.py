@@ -66,7 +66,7 @@ def test_a_written_guard_spoils_the_result():
 @pytest.mark.parametrize(
     ("words", "environment", "message"),
     [
-        (["verify", "nope"], {}, "Choose from: attention, decode, dsv4, gdn, hc, linear."),
+        (["verify", "nope"], {}, "Choose from: attention, decode, dsv4, gdn, hc, linear, moe."),
         (["verify", "stream"], {}, "Name the checkpoint"),
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
