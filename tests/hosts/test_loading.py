@@ -153,6 +153,6 @@ class HostFusedNorm(torch.nn.Module):
 def test_a_layer_outside_a_contract_says_why(load, checkpoint, change, kind, route):
     gdn = load(checkpoint).model.language_model.model.layers[0].linear_attn
     change(gdn)
-    gdn.choose_routes(ALL_ROUTES, in_our_decoder=False)
+    gdn.choose_routes(ALL_ROUTES, keeps_order=False)
     assert gdn.routes_taken[kind].startswith(route)
     assert gdn.fused_projection == (kind != "GDN projection")
