@@ -3,10 +3,12 @@
 import functools
 import os
 import re
+import sys
 from typing import Any
 
 import torch
 
+_CLOSING_SECONDS = 5
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
@@ -82,6 +84,22 @@ def stop_while_starting() -> None:
             raise SystemExit("Stopped while starting.") from None
 
     utils.wait_for_engine_startup = until_stopped
+
+
+@functools.cache
+def stop_with_streams_open() -> None:
+    """After Ctrl-C, vLLM may wait for ever on a stream whose engine is gone."""
+    launcher: Any = sys.modules.get("vllm.entrypoints.launcher")
+    if launcher is None:  # not the API server's process
+        return
+    watch = launcher.watchdog_loop
+
+    def with_a_limit(server: Any, engine: Any) -> Any:
+        draining = engine.vllm_config.shutdown_timeout
+        server.config.timeout_graceful_shutdown = draining + _CLOSING_SECONDS
+        return watch(server, engine)
+
+    launcher.watchdog_loop = with_a_limit
 
 
 @functools.cache
