@@ -58,6 +58,11 @@ def test_a_broken_expert_is_named(load, mixture, tmp_path, change, message):
         load(altered(mixture, tmp_path / "model", change))
 
 
+def test_its_gdn_layers_take_the_fused_step(load, mixture):
+    layers = load(mixture).model.language_model.model.layers
+    assert [layer.linear_attn.fused_step for layer in layers[:3]] == [True] * 3
+
+
 def test_expert_parallelism_is_refused_with_the_reason(load, mixture):
     with pytest.raises(SetupError, match="expert or data parallelism is on"):
         load(mixture, 2, enable_expert_parallel=True)

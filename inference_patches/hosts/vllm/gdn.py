@@ -39,13 +39,14 @@ class RoutedGatedDeltaNet(_HostLayer):
 
         `routes_taken` is what the route report prints.
         """
+        has_our_step = not (self.core_refusal() or self.norm_refusal())  # asks the host's norm
         self.routes_taken = {
             "gated norm": self._choose_norm(routes, keeps_order),
             "GDN projection": self._choose_projection(routes),
             "GDN recurrence": self._choose_core(routes),
         }
-        is_all_ours = self.fused_projection and not (self.core_refusal() or self.norm_refusal())
-        self.fused_step = routes.fused_decode and keeps_order and is_all_ours
+        is_wanted = routes.fused_decode and keeps_order
+        self.fused_step = is_wanted and self.fused_projection and has_our_step
 
     def _core_weights(self) -> gdn_core.Layer:
         return gdn_core.Layer(self.conv1d.weight.data[:, 0], self.A_log.data, self.dt_bias.data)
