@@ -68,7 +68,7 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     if all(gpu.capability <= VOLTA for gpu in gpus):
         declared.require_volta_kernels()
         if is_packed:
-            layout.refuse_foreign_experts("linear_num_key_heads" in checkpoint.text_config)
+            layout.refuse_foreign_experts(_has_gdn(checkpoint))
         if is_packed and not launch.routes().linear:
             raise SetupError("This checkpoint needs VLLM_SM70_QUANT_LINEAR, which is set to 0.")
     if not declared.foreign_schemes():
