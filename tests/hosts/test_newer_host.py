@@ -88,6 +88,34 @@ def test_the_architecture_chooses_the_host(checkpoint, tmp_path):
     assert chosen(checkpoint) == chosen("--demo", "chat") == sys.executable
 
 
+REFUSALS = {
+    "gptq": ("DECODE_FUSED", "has no kernel for .*gptq"),
+    "packed": ("ATTENTION", "needs VLLM_SM70_QUANT_LINEAR=1"),
+    "16-bit experts": ("ATTENTION", "has no kernels for experts"),
+    "hyper-connections": ("HC_FUSED", "Set VLLM_SM70_DECODE_FUSED=1 too"),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", REFUSALS)
+def test_what_would_need_a_compiled_library_stops_the_start_with_the_cure(
+    model, checkpoint, tmp_path
+):
+    (flag, cure), folder = REFUSALS[model], checkpoint
+    if model == "gptq":
+        folder = layouts.as_gptq(checkpoint, tmp_path / "model")
+    elif model == "16-bit experts":
+        writer.write_configs(folder := tmp_path, mixtures.QWEN)
+        config = json.loads((folder / "config.json").read_text())
+        del config["quantization_config"]
+        (folder / "config.json").write_text(json.dumps(config))
+    flags = {f"VLLM_SM70_{flag}": "1", "VLLM_SM70_ANY_DEVICE": str(int(flag != "HC_FUSED"))}
+    command = [str(PYTHON), "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *ARGUMENTS]
+    with Server(command, CARDLESS | flags, tmp_path / "log") as server:
+        assert server.process.wait(300) != 0
+        assert re.search(cure, server.log()), server.log()
+
+
 def errors_of(server, folder, lengths):
     model = oracles.load(folder)
     return max(max(served.distances(model, served.complete(server, n))) for n in lengths)

@@ -50,12 +50,18 @@ def require_tested_version() -> None:
         )
 
 
-def _require_hc_version() -> None:
+def _admit_hyper_connections(routes: envs.Routes) -> None:
     if (version := installed_version()) != NEWER_VERSION:
         cause = "has no hyper-connection models" if version == FIRST_VERSION else "is untested"
         raise SetupError(
             f"{envs.HC_FUSED.name}=1 needs vLLM {NEWER_VERSION}, and vLLM {version} {cause}. "
             f"Unset the flag, or install vllm=={NEWER_VERSION}."
+        )
+    if not (routes.in_fp16 or envs.ANY_DEVICE.is_on()):
+        raise SetupError(
+            f"Alone, {envs.HC_FUSED.name}=1 leaves the rest of the model to kernels that a V100 "
+            f"lacks. Set {envs.DECODE_FUSED.name}=1 too, or for a newer GPU "
+            f"{envs.ANY_DEVICE.name}=1."
         )
 
 
@@ -76,7 +82,7 @@ def register() -> None:
     envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
     if routes := envs.requested_routes():
         if routes.hyper_connection:
-            _require_hc_version()
+            _admit_hyper_connections(routes)
         if routes.in_fp16:
             require_tested_version()
         from inference_patches.hosts.vllm import hooks
@@ -97,7 +103,9 @@ def _reference_platform() -> str | None:
 def _volta_platform() -> str | None:
     from inference_patches.hosts.vllm.v0_35 import compiled_ops
 
-    if not envs.requested_routes().in_fp16:
+    routes = envs.requested_routes()
+    # On a V100 vLLM's own platform would fail to load before `register` could say what is amiss.
+    if not routes.in_fp16 and (not routes or envs.ANY_DEVICE.is_on()):
         return None
     compiled_ops.replace()
     return "inference_patches.hosts.vllm.v0_35.platform.VoltaPlatform"

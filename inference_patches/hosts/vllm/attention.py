@@ -14,7 +14,6 @@ from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.hosts.vllm import admission, release
 from inference_patches.ops import attention
 
-_IS_FIRST = release.is_first()
 _DECODE_QUERIES = 8  # up to here, reading the context once for each query beats gathering it
 _CACHE_TYPES = {"auto": "FP16", "float16": "FP16", "fp8": "E4M3", "fp8_e4m3": "E4M3"}
 
@@ -43,8 +42,7 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
         if common.max_query_len > self.decode_queries:
             starts = common.query_start_loc_cpu
             counts = starts.diff().tolist()
-            # The bound is exact for a prompt, and spares a sync.
-            known = common._seq_lens_cpu if _IS_FIRST else common.seq_lens_cpu_upper_bound
+            known = getattr(common, release.CPU_LENGTHS)  # spares a sync
             lengths = common.seq_lens if known is None else known
             metadata.decode_queries = max(n * (n <= self.decode_queries) for n in counts)
             metadata.prefills = [
@@ -57,10 +55,10 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
 
 class VoltaAttention(triton_attn.TritonAttentionImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # vLLM 0.35 refuses an FP8 cache that its own kernel could not read.
+        # vLLM may refuse an FP8 cache that its own kernel could not read.
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         cache_type = call.arguments["kv_cache_dtype"]
-        if not _IS_FIRST and cache_type.startswith("fp8"):
+        if cache_type.startswith("fp8"):
             call.arguments["kv_cache_dtype"] = "auto"
         super().__init__(*call.args, **call.kwargs)
         self.kv_cache_dtype = cache_type
@@ -173,7 +171,9 @@ class VoltaBackend(triton_attn.TritonAttentionBackend):
 
 
 def paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
-    if not _IS_FIRST:  # a page is [KV head, token, K and V], and its bytes are ours to arrange
+    if (
+        kv_cache.dim() == 4
+    ):  # a page is [KV head, token, K and V], and its bytes are ours to arrange
         blocks, heads, tokens, both = kv_cache.shape
         row = heads * both // 2
         strides = kv_cache.stride(0), tokens * row, row, both // 2, 1

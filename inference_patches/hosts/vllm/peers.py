@@ -22,7 +22,10 @@ def installed() -> bool:
 
 
 def has_marlin(device: torch.device) -> bool:
-    return release.is_first() and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
+    return (
+        release.keeps_its_kernels()
+        and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
+    )
 
 
 def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -113,17 +113,19 @@ class QuantizableLMHead(ParallelLMHead):
         ParallelLMHead.register_oot(cls)
 
 
+CONFIGS = {
+    "compressed-tensors": PackedTensorsConfig,
+    "fp8": PackedFp8Config,
+    "modelopt": PackedModelOptFp8Config,
+    "modelopt_fp4": PackedModelOptNvfp4Config,
+    "modelopt_mixed": PackedModelOptMixedConfig,
+}
+
+
 def register() -> None:
-    configs = {
-        "compressed-tensors": PackedTensorsConfig,
-        "fp8": PackedFp8Config,
-        "modelopt": PackedModelOptFp8Config,
-        "modelopt_fp4": PackedModelOptNvfp4Config,
-        "modelopt_mixed": PackedModelOptMixedConfig,
-    }
     # vLLM would warn of each replacement, in every process.
     registry_logger = logging.getLogger(register_quantization_config.__module__)
     was_disabled, registry_logger.disabled = registry_logger.disabled, True
-    for name, config in configs.items():
+    for name, config in CONFIGS.items():
         register_quantization_config(name)(config)
     registry_logger.disabled = was_disabled

@@ -1,4 +1,4 @@
-"""Where each vLLM release keeps what our shared hooks use. Nothing is imported before its use."""
+"""How the two vLLM releases differ for our shared hooks. Nothing is imported before its use."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -24,10 +24,21 @@ PLACES = {
     "decoder norm": (f"{_LAYERS}.layernorm:GemmaRMSNorm", f"{_QWEN}:Qwen3_5RMSNorm"),
     "experts": (f"{_NEXT}:SharedFusedMoE", f"{_NEXT}:FusedMoEFactory"),
 }
+# Of the attention metadata, on the CPU. The newer's bound is exact for a prompt.
+CPU_LENGTHS = ("_seq_lens_cpu", "seq_lens_cpu_upper_bound")[installed_version() != FIRST_VERSION]
 
 
 def is_first() -> bool:
     return installed_version() == FIRST_VERSION
+
+
+def keeps_its_kernels() -> bool:
+    """Whether its compiled libraries load beside our FP16 routes, to take what those leave."""
+    return is_first()
+
+
+def caches_gdn_prefixes_by_default() -> bool:
+    return not is_first()
 
 
 def is_newer_only(config: Mapping[str, Any]) -> bool:

@@ -41,7 +41,7 @@ def _route(layout: Layout, layer: str, linears: dict[str, list[str]], our_decode
     if not routes.linear:
         return _HOST
     if ".experts." in layer:
-        return "Volta experts" if format != "fp16" or not release.is_first() else _HOST
+        return "Volta experts" if format != "fp16" or not release.keeps_its_kernels() else _HOST
     if re.search(r"hyper_connection|\.ple\.", layer) and format == "fp16":
         return _HOST if ".ple." in layer else "hyper-connection"
     if layer.endswith(("in_proj_qkvz", "in_proj_ba")):
@@ -160,8 +160,8 @@ def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
     is_chunked = arguments.is_on(given, "--enable-chunked-prefill", True)
     if is_chunked and chunk >= sizing.CHUNKS[-1] and "--speculative-config" not in given:
         options["--enable-prefix-caching"] = ""
-    elif not release.is_first() and "--enable-prefix-caching" not in given:
-        options["--no-enable-prefix-caching"] = ""  # there it is on by default
+    elif release.caches_gdn_prefixes_by_default() and "--enable-prefix-caching" not in given:
+        options["--no-enable-prefix-caching"] = ""
     is_speculating = "--speculative-config" in given
     if (
         is_speculating

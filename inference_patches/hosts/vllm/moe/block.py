@@ -50,7 +50,7 @@ def _refusal(vllm_config: Any, scheme: Scheme | str) -> str | None:
     ranks = get_tp_group().world_size
     if isinstance(scheme, str):
         return f"they are {scheme}"
-    if scheme is UNQUANTIZED and release.is_first():
+    if scheme is UNQUANTIZED and release.keeps_its_kernels():
         return "not quantised"
     shared = text.shared_expert_intermediate_size
     variants = {
@@ -133,11 +133,8 @@ def install() -> None:
     def build_ours(block: Any, vllm_config: Any, prefix: str = "", **options: Any) -> None:
         scheme = _scheme(vllm_config, prefix)
         if reason := _refusal(vllm_config, scheme):
-            if not release.is_first() or (
-                admission.lacks_newer_kernels()
-                and isinstance(scheme, Scheme)
-                and scheme is not UNQUANTIZED
-            ):
+            is_packed = isinstance(scheme, Scheme) and scheme is not UNQUANTIZED
+            if not release.keeps_its_kernels() or (is_packed and admission.lacks_newer_kernels()):
                 raise SetupError(
                     f"On a V100 only our kernels run these experts, and here {reason}."
                 )

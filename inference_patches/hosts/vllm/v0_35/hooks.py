@@ -1,12 +1,14 @@
 """The hooks into vLLM 0.35. With the hyper-connections alone, it keeps its own platform."""
 
+import functools
 import logging
 from typing import Any
 
 import torch
 
-from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import fp16_routes, hyper_connection
+from inference_patches.envs import QUANT_LINEAR, Routes
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm import FIRST_VERSION, fp16_routes, hyper_connection
 
 _CAST_TO_FP16 = "torch.bfloat16 into parameter with dtype torch.float16"
 
@@ -19,6 +21,20 @@ def register(routes: Routes) -> None:
     )
 
 
+@functools.cache
+def _refuse_other_experts() -> None:
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    @RoutedExperts.register_oot
+    class RefusedExperts(RoutedExperts):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            raise SetupError(
+                "On a V100 this vLLM has no kernels for experts, and ours take those of Qwen's GDN "
+                f"models, with {QUANT_LINEAR.name}=1. For other 16-bit ones, use vLLM "
+                f"{FIRST_VERSION}."
+            )
+
+
 def before_load(routes: Routes, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -29,6 +45,7 @@ def before_load(routes: Routes, vllm_config: Any) -> None:
         from inference_patches.hosts.vllm.v0_35 import flash_next, gdn
 
         gdn.register(routes)
+        _refuse_other_experts()
         fp16_routes.before_load(routes)
         flash_next.before_load(routes, vllm_config)
 

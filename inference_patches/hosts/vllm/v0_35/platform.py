@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from vllm.platforms.cuda import CudaPlatform
 
-from inference_patches.errors import SetupError
+from inference_patches import envs
+from inference_patches.errors import CheckpointError, SetupError
+from inference_patches.hosts.vllm import FIRST_VERSION
 
 os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # our operators do not mark where to break
 for feature in ("USE_FLASHINFER_SAMPLER", "ALLREDUCE_USE_FLASHINFER", "ALLREDUCE_USE_SYMM_MEM"):
@@ -25,6 +27,18 @@ class VoltaPlatform(CudaPlatform):
         """Volta's on a newer card too, where vLLM would otherwise reach for its libraries."""
         real = super().get_device_capability(device_id)
         return real and min(real, type(real)(7, 0))
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from inference_patches.hosts.vllm.quantization import CONFIGS
+
+        if quant not in CONFIGS:
+            raise CheckpointError(
+                f"On a V100 this vLLM has no kernel for {quant}. Take an FP8 or NVFP4 checkpoint, "
+                f"or for GPTQ, vLLM {FIRST_VERSION}."
+            )
+        if not envs.requested_routes().linear:
+            raise SetupError(f"On a V100 this checkpoint needs {envs.QUANT_LINEAR.name}=1.")
 
     @classmethod
     def is_arch_support_pdl(cls) -> bool:
