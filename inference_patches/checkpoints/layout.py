@@ -25,27 +25,36 @@ def undeclared_codes(module: str, dtype: object) -> CheckpointError:
 
 
 class Layout:
-    def __init__(self, declaration: Declaration, headers: Mapping[str, Header]) -> None:
+    def __init__(
+        self, declaration: Declaration, headers: Mapping[str, Header], layers: int = 0
+    ) -> None:
         """With no headers, as for dummy weights, the declaration alone decides."""
-        self.declaration = declaration
+        self.declaration, self._layers = declaration, layers
         self.modules: dict[str, dict[str, Header]] = defaultdict(dict)
         for name, header in headers.items():
             module, _, part = name.rpartition(".")
             self.modules[module][part] = header
         self._stored_names = {names.bare(module): module for module in self.modules}
+        self._declared: dict[str, Declared | None] = {}  # a mixture has tens of thousands
+
+    def _as_stored(self, module: str) -> str:
+        module = names.with_draft_from_zero(module, self._layers)
+        return self._stored_names.get(names.bare(module), module)
 
     def holds(self, module: str) -> bool:
-        return names.bare(module) in self._stored_names
+        return self._as_stored(module) in self.modules
 
     def scheme(self, module: str) -> Declared | None:
         """`module` may be spelt as the checkpoint or as vLLM spells it."""
-        module = self._stored_names.get(names.bare(module), module)
+        module = self._as_stored(module)
         if parts := self.modules.get(module):
             # Configs leave many 16-bit layers unlisted, such as a draft's or a vision tower's.
             has_scales = any(name.startswith(("weight_", "scales")) for name in parts)
             if not has_scales and not any(header.holds_codes for header in parts.values()):
                 return None
-        return self.declaration.scheme(module)
+        if module not in self._declared:
+            self._declared[module] = self.declaration.scheme(module)
+        return self._declared[module]
 
     def shared_scheme(self, modules: Iterable[str]) -> Declared | None:
         """Of modules that run as one layer."""

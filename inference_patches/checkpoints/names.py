@@ -33,6 +33,14 @@ def is_draft(module: str) -> bool:
     return bare(module).startswith("mtp.")
 
 
+def with_draft_from_zero(module: str, layers: int) -> str:
+    """vLLM may number a draft's layers on from the model's `layers`. Checkpoints never do."""
+    found = re.fullmatch(r"(.*\bmtp\.layers\.)(\d+)(.*)", module)
+    if not found or int(found[2]) < layers:
+        return module
+    return f"{found[1]}{int(found[2]) - layers}{found[3]}"
+
+
 class Patterns:
     """Names of modules or of their parents, last words of names, globs and `re:` expressions."""
 

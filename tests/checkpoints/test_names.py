@@ -1,6 +1,6 @@
 import pytest
 
-from inference_patches.checkpoints.names import Patterns
+from inference_patches.checkpoints.names import Patterns, with_draft_from_zero
 
 STORED = "model.language_model.layers.1.linear_attn.in_proj_a"
 IN_VLLM = "language_model.model.layers.1.linear_attn.in_proj_a"
@@ -31,3 +31,9 @@ def test_every_spelling_finds_the_module_and_no_other(module, pattern):
 def test_a_pattern_for_all_but_the_text_model_spares_it():
     outside = Patterns(["re:^(?!.*language_model)"])
     assert outside.match("model.visual.merger.linear_fc1") and not outside.match(STORED)
+
+
+@pytest.mark.parametrize("number", [0, 48])
+def test_a_draft_layer_is_found_however_the_host_numbers_it(number):
+    assert with_draft_from_zero(f"mtp.layers.{number}.mlp.gate", 48) == "mtp.layers.0.mlp.gate"
+    assert with_draft_from_zero(other := f"model.layers.{number}.mlp.gate", 48) == other

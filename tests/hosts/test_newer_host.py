@@ -138,8 +138,7 @@ def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100
 def test_a_dense_model_speculates_on_our_decoder(checkpoint, tmp_path):
     folder = layouts.write("modelopt mixed", checkpoint, tmp_path / "modelopt")
     folder = with_draft_layer(folder, tmp_path / "model")
-    mtp = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3})]
-    command = [str(PYTHON), *served.SERVE[1:], str(folder), *ARGUMENTS, *mtp]
+    command = [str(PYTHON), *served.SERVE[1:], str(folder), *ARGUMENTS, *served.MTP]
     with Server(command, CARDLESS, tmp_path / "log") as server:
         draft, target = sorted(server.wait_until_ready().route_reports(), key=len)
         assert "decoder: 1 fused" in draft and "decoder: 4 fused" in target

@@ -14,6 +14,7 @@ from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
 from tests.support import mixtures, served
+from tests.support.checkpoints import with_draft_layer
 
 pytestmark = [
     pytest.mark.gpu,
@@ -22,15 +23,19 @@ pytestmark = [
 ]
 
 ARGUMENTS = [
-    *("--language-model-only", "--max-num-seqs=4", "--gpu-memory-utilization=0.02"),
+    *("--max-num-seqs=4", "--gpu-memory-utilization=0.02"),
     *("--kv-cache-memory-bytes=1500000000", served.ALL_LOGPROBS, served.COUNT_CACHED),
 ]
+TEXT, CHUNKED = "--language-model-only", "--max-num-batched-tokens=2048"
+ON_DISK = '--engram-config={"disk_offload": true}'
 # Shape, ranks, arguments and environment.
 CASES = {
-    "tp1": (mixtures.REAL_SIZED, 1, ["--max-num-batched-tokens=2048"], {}),
-    "tp1-unfused": (mixtures.REAL_SIZED, 1, ["--max-num-batched-tokens=2048"], served.FUSIONS_OFF),
-    "tp4": (mixtures.REAL_SIZED, 4, ["--distributed-executor-backend=mp"], {}),
-    "long": (mixtures.LONG, 1, ["--max-num-batched-tokens=8192", "--kv-cache-dtype=fp8_e4m3"], {}),
+    "tp1": (mixtures.REAL_SIZED, 1, [CHUNKED], {}),
+    "tp1-unfused": (mixtures.REAL_SIZED, 1, [CHUNKED], served.FUSIONS_OFF),
+    "tp4": (mixtures.REAL_SIZED, 4, [TEXT, "--distributed-executor-backend=mp"], {}),
+    "long": (mixtures.LONG, 1, [TEXT, "--max-num-batched-tokens=8192", served.E4M3], {}),
+    "drafts": (mixtures.TINY, 1, [TEXT, *served.MTP], {}),
+    "disk": (mixtures.TINY, 1, [TEXT, ON_DISK], {}),
 }
 
 
@@ -49,6 +54,8 @@ def folders(selected, tmp_path_factory):
     folders = {CASES[name][0]: tmp_path_factory.mktemp("model") for name in selected}
     for shape, folder in folders.items():
         writer.write_checkpoint(folder, shape, device="cuda")
+    if tiny := folders.get(mixtures.TINY):
+        folders[mixtures.TINY] = with_draft_layer(tiny, tiny.with_name("with-drafts"))
     return folders
 
 
@@ -79,6 +86,19 @@ def compiled_libraries(server):
     return [path for path in mapped if re.search(r"/vllm/.*_C\w*\.abi3\.so", path)]
 
 
+def assert_agrees(server, oracle, lengths):
+    completions = [served.complete(server, length) for length in lengths]
+    with ThreadPoolExecutor() as pool:
+        completions += pool.map(lambda length: served.complete(server, length), (5, 17, 90))
+    errors = torch.cat(
+        [served.errors(tops, oracles.log_probabilities(oracle, t[:-1])) for t, tops in completions]
+    )
+    rms, worst = errors.square().mean().sqrt(), errors.abs().max()
+    print(f"log-probability errors: RMS {rms:.4f}, largest {worst:.4f}")
+    # Rounding may swap an expert or a span that only just makes it, which moves a few tokens more.
+    assert rms <= served.TOLERANCE / 5 and errors.abs().quantile(0.999) <= served.TOLERANCE
+
+
 @on("tp1", "tp4")
 def test_it_agrees_with_transformers(names, servers, oracle):
     server, ranks = servers[names[0]].wait_until_ready(), CASES[names[0]][1]
@@ -90,16 +110,22 @@ def test_it_agrees_with_transformers(names, servers, oracle):
     assert len(reports) == ranks and all(route in r for r in reports for route in routes)
     assert re.search(served.FULL_GRAPHS, server.log()) and not compiled_libraries(server)
 
-    completions = [served.complete(server, length) for length in (3, 2300)]
-    with ThreadPoolExecutor() as pool:
-        completions += pool.map(lambda length: served.complete(server, length), (5, 17, 90))
-    errors = torch.cat(
-        [served.errors(tops, oracles.log_probabilities(oracle, t[:-1])) for t, tops in completions]
-    )
-    rms, worst = errors.square().mean().sqrt(), errors.abs().max()
-    print(f"log-probability errors: RMS {rms:.4f}, largest {worst:.4f}")
-    # Rounding may swap an expert or a span that only just makes it, which moves a few tokens more.
-    assert rms <= served.TOLERANCE / 5 and errors.abs().quantile(0.999) <= served.TOLERANCE
+    assert_agrees(server, oracle, (3, 2300))
+
+
+@on("tp1")
+def test_an_image_request_agrees_with_transformers(names, servers, oracle, folders):
+    server = servers[names[0]].wait_until_ready()
+    assert served.image_distance(server, oracle, folders[mixtures.REAL_SIZED]) <= served.TOLERANCE
+
+
+@on("drafts", "disk")
+def test_drafts_and_a_table_on_disk_leave_the_answers_right(names, servers, folders):
+    server = servers[names[0]].wait_until_ready()
+    assert_agrees(server, oracles.load(folders[mixtures.TINY]), (3, 20, 28, 30, 41, 200))
+    if names == ["drafts"]:
+        print("steps by accepted drafts:", steps := served.steps_by_accepted_drafts(server))
+        assert steps[0] and sum(steps[1:])
 
 
 @on("tp1 tp1-unfused")

@@ -5,7 +5,6 @@ Starts take minutes and little of the GPU, so all the servers start side by side
 
 import contextlib
 import functools
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +17,7 @@ from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
 from tests.support import agent, layouts, mixtures, served, soak
 from tests.support.checkpoints import small_mistral, with_draft_layer
-from tests.support.served import NO_INDUCTOR
+from tests.support.served import DRAFTS, E4M3, MTP, NO_INDUCTOR
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -27,8 +26,6 @@ TEXT = [*SMALL, "--language-model-only"]
 # No power of two, and no multiple of 8, which vLLM's own sizes of graph would cover.
 BUSY = [*TEXT, f"--max-num-seqs={soak.CLIENTS + 4}", "--kv-cache-memory-bytes=1500000000"]
 FIRST_HOST = pytest.mark.skipif(not release.is_first(), reason="needs vLLM 0.19.1")
-DRAFTS = 3
-MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})]
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
 EXPANDABLE = "expandable_segments:True"
 # Ranks, arguments and environment.
@@ -49,8 +46,8 @@ CASES = {
         ["--max-num-seqs=1", "--gpu-memory-utilization=0.5", "--num-gpu-blocks-override=256"],
         {},
     ),
-    "tp1-e4m3": (1, [*TEXT, "--kv-cache-dtype=fp8_e4m3"], {}),
-    "tp4-e4m3": (4, [*TEXT, "--kv-cache-dtype=fp8_e4m3"], {}),
+    "tp1-e4m3": (1, [*TEXT, E4M3], {}),
+    "tp4-e4m3": (4, [*TEXT, E4M3], {}),
     "sliding-window": (1, [*SMALL, *NO_INDUCTOR], {}),
     "experts": (1, TEXT, {}),
     "experts-tp2": (2, TEXT, {}),

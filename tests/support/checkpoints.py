@@ -1,6 +1,7 @@
 """Altered copies of a checkpoint."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -12,6 +13,7 @@ from inference_patches.checkpoints.writer import random_tensor
 from tests.oracles import model as oracle
 
 LAYERS = "model.language_model.layers"
+FINAL_NORM = r"language_model\.(norm|hyper_connection_mixer)\."
 EMBEDDING_GAIN = 6
 
 
@@ -39,10 +41,17 @@ def with_draft_layer(source, folder):
             if name.startswith(f"{LAYERS}.3."):
                 tensors[name.replace(f"{LAYERS}.3", "mtp.layers.0")] = tensor.bfloat16()
         tensors["model.language_model.embed_tokens.weight"] *= EMBEDDING_GAIN
-        tensors["mtp.fc.weight"] = 32 * torch.eye(hidden, 2 * hidden, dtype=torch.bfloat16)
-        tensors["mtp.norm.weight"] = tensors["model.language_model.norm.weight"].clone()
-        for norm in ("pre_fc_norm_hidden", "pre_fc_norm_embedding"):
-            tensors[f"mtp.{norm}.weight"] = torch.zeros(hidden, dtype=torch.bfloat16)
+        tensors["mtp.pre_fc_norm_embedding.weight"] = torch.zeros(hidden, dtype=torch.bfloat16)
+        streams = config["text_config"].get("hc_count", 1)
+        tensors["mtp.pre_fc_norm_hidden.weight"] = torch.zeros(streams * hidden).bfloat16()
+        for name in [name for name in tensors if re.search(FINAL_NORM, name)]:
+            tensors[name.replace("model.language_model", "mtp")] = tensors[name].clone()
+        join = 32 * torch.eye(hidden, 2 * hidden, dtype=torch.bfloat16)
+        if streams == 1:
+            tensors["mtp.fc.weight"] = join
+        else:
+            for part, half in zip(("embedding", "hidden"), join.chunk(2, dim=1), strict=True):
+                tensors[f"mtp.fc_{part}.weight"] = half.contiguous()
 
     return altered(source, folder, add)
 

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import itertools
+import json
 import os
 import random
 import sys
@@ -30,6 +31,9 @@ SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-
 NO_INDUCTOR = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
 VOCABULARY = 1000
 ALL_LOGPROBS = f"--max-logprobs={VOCABULARY}"
+E4M3 = "--kv-cache-dtype=fp8_e4m3"
+DRAFTS = 3
+MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})]
 PROBE = "--worker-extension-cls=worker_probe.Probe"
 FUSIONS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLIT": "0"}
 

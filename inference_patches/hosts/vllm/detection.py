@@ -52,7 +52,8 @@ def _check_before_loading() -> None:
             declaration.read(declared).require_volta_kernels()
         config = get_config(model_config, load_config)
         if layout := getattr(config, "layout", None):
-            config.layout = Layout(layout.declaration, _headers(model_config, load_config))
+            layers = getattr(model_config.hf_text_config, "num_hidden_layers", 0)
+            config.layout = Layout(layout.declaration, _headers(model_config, load_config), layers)
             if admission.lacks_newer_kernels():
                 layout.declaration.require_volta_kernels()
                 has_gdn = hasattr(model_config.hf_text_config, "linear_num_key_heads")
