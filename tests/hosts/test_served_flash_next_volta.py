@@ -24,16 +24,17 @@ pytestmark = [
 
 ARGUMENTS = [
     *("--max-num-seqs=4", "--gpu-memory-utilization=0.02"),
-    *("--kv-cache-memory-bytes=1500000000", served.ALL_LOGPROBS, served.COUNT_CACHED),
+    *("--kv-cache-memory-bytes=400000000", served.ALL_LOGPROBS, served.COUNT_CACHED),
 ]
 TEXT, CHUNKED = "--language-model-only", "--max-num-batched-tokens=2048"
+ROOMY = ["--max-num-batched-tokens=8192", "--kv-cache-memory-bytes=1500000000"]
 ON_DISK = '--engram-config={"disk_offload": true}'
 # Shape, ranks, arguments and environment.
 CASES = {
     "tp1": (mixtures.REAL_SIZED, 1, [CHUNKED], {}),
     "tp1-unfused": (mixtures.REAL_SIZED, 1, [CHUNKED], served.FUSIONS_OFF),
     "tp4": (mixtures.REAL_SIZED, 4, [TEXT, "--distributed-executor-backend=mp"], {}),
-    "long": (mixtures.LONG, 1, [TEXT, "--max-num-batched-tokens=8192", served.E4M3], {}),
+    "long": (mixtures.LONG, 1, [TEXT, *ROOMY, served.E4M3], {}),
     "drafts": (mixtures.TINY, 1, [TEXT, *served.MTP], {}),
     "disk": (mixtures.TINY, 1, [TEXT, ON_DISK], {}),
 }
