@@ -54,7 +54,7 @@ CHECK = """
 import json, pkgutil, sys, torch, vllm
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
-from inference_patches.hosts.vllm import release, toolchain
+from inference_patches.hosts.vllm import release, toolchain, tuning
 from inference_patches.hosts.vllm.v0_35.platform import VoltaPlatform
 
 assert vllm.__version__ == "0.35.0" and isinstance(current_platform, VoltaPlatform)
@@ -64,6 +64,7 @@ for place, names in json.loads(sys.argv[1]).items():
         getattr(pkgutil.resolve_name("vllm." + place), name)
 load_general_plugins()
 assert all(map(release.find, release.PLACES))
+tuning.pin_gdn_prefill()
 from inference_patches.hosts.vllm.v0_35 import collectives, flash_next, gdn
 assert "/vllm/_" not in open("/proc/self/maps").read()
 """

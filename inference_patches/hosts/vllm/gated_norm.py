@@ -1,5 +1,6 @@
 """The GDN layer's gated norm as one opaque op: vLLM's Triton kernel, or ours with its bits."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from vllm.model_executor.layers.layernorm import RMSNormGated
 from inference_patches.hosts.vllm import release
 from inference_patches.ops import gated_norm, library
 
-layernorm_guard = release.find("gated norm kernels")
+layernorm_guard = importlib.import_module(f"{release.place('GDN kernels')}.layernorm_guard")
 
 
 def host_norm(

@@ -16,10 +16,7 @@ PLACES = {
         f"{_LAYERS}.mamba.gdn_linear_attn:GatedDeltaNetAttention",
         f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
     ),
-    "gated norm kernels": (
-        f"{_LAYERS}.fla.ops.layernorm_guard",
-        "vllm.third_party.flash_linear_attention.ops.layernorm_guard",
-    ),
+    "GDN kernels": (f"{_LAYERS}.fla.ops", "vllm.third_party.flash_linear_attention.ops"),
     "decoder layer": (f"{_NEXT}:Qwen3NextDecoderLayer", f"{_QWEN}:Qwen3_5DecoderLayer"),
     "decoder norm": (f"{_LAYERS}.layernorm:GemmaRMSNorm", f"{_QWEN}:Qwen3_5RMSNorm"),
     "experts": (f"{_NEXT}:SharedFusedMoE", f"{_NEXT}:FusedMoEFactory"),

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from inference_patches.hosts.vllm import admission
+from inference_patches.hosts.vllm import admission, release
 
 # Module and kernel of GDN prefill, to its block sizes and warps. Autotuning compiles 100 variants
 # for sm_70, which takes minutes. docs/design/architecture.md says how these were chosen.
@@ -21,7 +21,7 @@ def pin_gdn_prefill() -> None:
     import triton
 
     for (module, name), (blocks, warps) in VOLTA_PREFILL_CONFIGS.items():
-        kernels = importlib.import_module(f"vllm.model_executor.layers.fla.ops.{module}")
+        kernels = importlib.import_module(f"{release.place('GDN kernels')}.{module}")
         autotuner = getattr(kernels, name).fn  # inside its heuristics
         autotuner.configs = [triton.Config(blocks, num_warps=warps, num_stages=1)]
 

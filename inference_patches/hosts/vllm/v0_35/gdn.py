@@ -82,9 +82,10 @@ class ReturningGatedDeltaNet(gdn.RoutedGatedDeltaNet):
 @functools.cache
 def register(routes: Routes) -> None:
     gdn.register(ReturningGatedDeltaNet)
+    # It expects vLLM's own norm. The kernels that remain compile in the warm-up steps.
+    kernel_warmup.qwen_triton_warmup = lambda *_: None
     if not routes.attention:
         return
-    kernel_warmup.qwen_triton_warmup = lambda *_: None  # of kernels that ours replace
     extras = MambaHybridAttnMetadata.get_extra_attn_kwargs
 
     def with_ours(metadata: Any, attn_metadata_builder: Any, num_reqs: int) -> Any:

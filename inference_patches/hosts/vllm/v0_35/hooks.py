@@ -38,13 +38,14 @@ def _refuse_other_experts() -> None:
 def before_load(routes: Routes, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
-    from inference_patches.hosts.vllm import peer_guard
+    from inference_patches.hosts.vllm import peer_guard, tuning
 
     peer_guard.guard(Worker)
     if routes.in_fp16:
         from inference_patches.hosts.vllm.v0_35 import flash_next, gdn
 
         gdn.register(routes)
+        tuning.pin_gdn_prefill()
         _refuse_other_experts()
         fp16_routes.before_load(routes)
         flash_next.before_load(routes, vllm_config)
