@@ -14,7 +14,6 @@ from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
 from tests.support import mixtures, served
-from tests.support.checkpoints import with_draft_layer
 
 pytestmark = [
     pytest.mark.gpu,
@@ -56,7 +55,7 @@ def folders(selected, tmp_path_factory):
     for shape, folder in folders.items():
         writer.write_checkpoint(folder, shape, device="cuda")
     if tiny := folders.get(mixtures.TINY):
-        folders[mixtures.TINY] = with_draft_layer(tiny, tiny.with_name("with-drafts"))
+        folders[mixtures.TINY] = mixtures.as_published(tiny, tmp_path_factory.mktemp("model"))
     return folders
 
 

@@ -190,7 +190,6 @@ def test_in_the_invariant_mode_neither_drafts_nor_company_change_a_bit(ready):
             assert list(pool.map(served.greedy, [server] * len(seeds), seeds)) == alone
 
 
-@FIRST_HOST
 @on("busy", "speculation")
 def test_every_size_of_batch_has_a_full_graph(ready):
     (kinds,) = served.probe(ready[0], "graphs")

@@ -10,6 +10,7 @@ from tests.oracles.model import dequantized_state
 from tests.support.checkpoints import altered
 
 B_OR_A, MLP, HEAD = r"in_proj_[ab]$", r"\.mlp\.", "lm_head"
+TABLE = "ngram_embedding"  # FP8 in every layout
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 _FP4 = _FP8 | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 # The format, weights and activations of a compressed-tensors group.
@@ -122,8 +123,11 @@ def write(layout, source, folder, rules=None):
 
     def convert(tensors, config):
         schemes, plain = {}, []
-        tensors.clear()
+        for name in [name for name in tensors if TABLE not in name]:
+            del tensors[name]
         for name, matrix in dequantized_state(source).items():
+            if TABLE in name:
+                continue
             module = name.removesuffix(".weight")
             is_linear = matrix.ndim == 2 and "embed" not in name
             scheme = next(rules[pattern] for pattern in rules if re.search(pattern, module))
