@@ -66,6 +66,8 @@ load_general_plugins()
 assert all(map(release.find, release.PLACES))
 tuning.pin_gdn_prefill()
 from inference_patches.hosts.vllm.v0_35 import collectives, flash_next, gdn
+cache = vllm.config.VllmConfig().cache_config
+assert (cache.enable_extensible_kv_cache, cache.gpu_memory_utilization) == (False, 0.9)
 assert "/vllm/_" not in open("/proc/self/maps").read()
 """
 

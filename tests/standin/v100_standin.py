@@ -61,6 +61,7 @@ def report_a_small_card():
     if total := int(os.environ.get("STANDIN_MEMORY", "0")):
         real = torch.cuda.mem_get_info
         torch.cuda.mem_get_info = lambda device=None: (min(total, real(device)[0]), total)
+        torch.accelerator.get_memory_info = torch.cuda.mem_get_info  # which vLLM 0.35 asks
 
 
 def _log_peak_memory():

@@ -45,6 +45,11 @@ def write_hollow_flash_next(folder):
     return _write_hollow(folder, shape, ngram_vocab_size_base=20_000_000)
 
 
+def write_hollow_flash_next_rank(folder):
+    """A TP1 model with one TP4 rank's share, for dummy weights."""
+    return _write_hollow(folder, shapes.FLASH_NEXT_TWIN)
+
+
 def _write_hollow(folder, shape, **text):
     config = configs.model_config(shape, write_tokenizer(folder, 1000))
     config["vision_config"] |= VISION
@@ -62,7 +67,8 @@ def _write_hollow(folder, shape, **text):
         else:
             headers |= _headers(module, format, *size) if format else {name: ("BF16", size)}
     config["quantization_config"] = configs.quantization_config(patterns, ["re:.*visual.*"])
-    (folder / "config.json").write_text(json.dumps(config))
+    for file, document in (configs.preprocessor_configs() | {"config.json": config}).items():
+        (folder / file).write_text(json.dumps(document))
 
     for number in range(_FILES):
         _write_headers(

@@ -23,6 +23,7 @@ PLACES = {
 }
 # Of the attention metadata, on the CPU. The newer's bound is exact for a prompt.
 CPU_LENGTHS = ("_seq_lens_cpu", "seq_lens_cpu_upper_bound")[installed_version() != FIRST_VERSION]
+UTILIZATION = 0.9  # of a card by default: the first release's, which our platform gives the newer
 
 
 def is_first() -> bool:

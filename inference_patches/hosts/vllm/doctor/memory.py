@@ -12,10 +12,10 @@ from inference_patches.formats.schemes import Scheme
 from inference_patches.hosts.vllm import arguments, launch
 from inference_patches.hosts.vllm.doctor import sizing
 from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis
+from inference_patches.hosts.vllm.release import UTILIZATION
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
 
-_UTILIZATION = 0.9  # vLLM's default
 _OUTSIDE_BYTES = 1 << 30  # CUDA's context, NCCL and the graphs, which that share leaves out
 _RANK_HOST_BYTES = 3 << 30  # a worker's Python, torch and CUDA
 _USEFUL_CONTEXT = 32768  # for which a tight card gives up images
@@ -44,10 +44,10 @@ def _utilization(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> float:
         try:
             return float(typed)
         except ValueError:  # vLLM explains it
-            return _UTILIZATION
+            return UTILIZATION
     free = min((gpu.free_bytes - _OUTSIDE_BYTES) / gpu.total_bytes for gpu in gpus)
-    if free >= _UTILIZATION:
-        return _UTILIZATION
+    if free >= UTILIZATION:
+        return UTILIZATION
     share = max(0, math.floor(100 * free)) / 100
     diagnosis.options["--gpu-memory-utilization"] = str(share)
     diagnosis.note(

@@ -9,6 +9,7 @@ from vllm.platforms.cuda import CudaPlatform
 from inference_patches import envs
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.hosts.vllm import FIRST_VERSION
+from inference_patches.hosts.vllm.release import UTILIZATION
 
 os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # our operators do not mark where to break
 for feature in ("USE_FLASHINFER_SAMPLER", "ALLREDUCE_USE_FLASHINFER", "ALLREDUCE_USE_SYMM_MEM"):
@@ -70,3 +71,7 @@ class VoltaPlatform(CudaPlatform):
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         vllm_config.kernel_config.enable_cutedsl_warmup = False
         vllm_config.parallel_config.disable_custom_all_reduce = True
+        # As the doctor counts. vLLM would fill the card, and leave no room for a long prefill.
+        cache = vllm_config.cache_config
+        cache.enable_extensible_kv_cache = bool(cache.enable_extensible_kv_cache)
+        cache.gpu_memory_utilization = cache.gpu_memory_utilization or UTILIZATION

@@ -1,4 +1,4 @@
-"""One TP2 rank of the 27B model on 16 GB, with the settings of `serve`. Needs an idle card."""
+"""One rank of a large model in a V100's memory, on `serve`'s settings. Needs an idle card."""
 
 import random
 import re
@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from inference_patches.checkpoints import writer
-from inference_patches.hosts.vllm import doctor
+from inference_patches.hosts.vllm import doctor, release
 from inference_patches.hosts.vllm.server import Server
 from inference_patches.runtime.inventory import imagined
 from tests.support import served
-from tests.support.published import rank_of_27b
+from tests.support.published import rank_of_27b, write_hollow_flash_next_rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -27,10 +27,24 @@ def logged(server, pattern):
     return float(re.search(pattern, server.log())[1])
 
 
-def test_a_32k_prompt_is_served_and_the_doctor_counted_right(tmp_path):
-    folder, (card,) = tmp_path / "model", imagined("1x16")
-    writer.write_checkpoint(folder, rank_of_27b(2), device="cuda")
-    counted = doctor.examine(str(folder), imagined=[card])[0].model
+def test_a_tp2_rank_of_the_27b_model_on_16_gb(tmp_path):
+    writer.write_checkpoint(tmp_path / "model", rank_of_27b(2), device="cuda")
+    assert_serves_as_counted(tmp_path, "1x16", 32768)
+
+
+@pytest.mark.skipif(release.is_first(), reason="needs vLLM 0.35.0")
+def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
+    (tmp_path / "model").mkdir()
+    write_hollow_flash_next_rank(tmp_path / "model")
+    assert_serves_as_counted(tmp_path, "1x32", 262144 - 8, is_hollow=True)
+
+
+def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
+    folder, (card,) = tmp_path / "model", imagined(cards)
+    diagnosis, plan = doctor.examine(str(folder), imagined=[card])
+    # With dummy weights `serve` reads no headers, and so would choose nothing.
+    arguments = [*plan.arguments, "--load-format=dummy"] if is_hollow else [str(folder)]
+    counted = diagnosis.model
     torch.cuda.empty_cache()
     spare = max(0, torch.cuda.mem_get_info()[0] - card.total_bytes)
     _ballast = torch.empty(spare, dtype=torch.uint8, device="cuda")
@@ -38,14 +52,19 @@ def test_a_32k_prompt_is_served_and_the_doctor_counted_right(tmp_path):
     environment = served.as_v100s(1, tmp_path / "caches") | {
         "STANDIN_MEMORY": str(card.total_bytes)
     }
-    command = [sys.executable, "-c", SERVE, "serve", str(folder)]
+    command = [sys.executable, "-c", SERVE, "serve", *arguments]
     with Server(command, environment, tmp_path / "log") as server:
-        prompt = random.Random(0).choices(range(100_000), k=32768)
+        prompt = random.Random(0).choices(range(50_000), k=prompt_tokens)
         server.wait_until_ready()
         reply = server.post(
             "/v1/completions", prompt=prompt, max_tokens=8, ignore_eos=True, logprobs=0
         )
-        print(re.search(r"vllm serve .*", server.log())[0], counted, sep="\n")
+        print(
+            re.search(r"vllm serve .*", server.log())[0],
+            counted["weight_bytes_per_card"],
+            counted["cache_bytes_per_card"],
+            sep="\n",
+        )
         loaded = logged(server, r"Model loading took ([\d.]+) GiB") * GIB
         peak = logged(server, r"Peak reserved after load_model: (\d+)")
         cache = logged(server, r"Available KV cache memory: ([\d.]+) GiB") * GIB
