@@ -147,7 +147,7 @@ class QuantizedMethod(PackedMethod):
             )
             layer.register_parameter(name, parameter)
         for name in ACTIVATION_SCALES:
-            unused: Any = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+            unused: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.float32), False)
             unused.weight_loader = lambda *args, **kwargs: None
             layer.register_parameter(name, unused)
 
