@@ -41,10 +41,11 @@ def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
 
 def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
     folder, (card,) = tmp_path / "model", imagined(cards)
-    diagnosis, plan = doctor.examine(str(folder), imagined=[card])
-    # With dummy weights `serve` reads no headers, and so would choose nothing.
-    arguments = [*plan.arguments, "--load-format=dummy"] if is_hollow else [str(folder)]
-    counted = diagnosis.model
+    diagnosis, _ = doctor.examine(str(folder), imagined=[card])
+    counted, arguments = diagnosis.model, [str(folder)]
+    if is_hollow:  # with dummy weights `serve` reads no headers, and so would choose nothing
+        arguments += [word for pair in diagnosis.options.items() for word in pair if word]
+        arguments += ["--load-format=dummy"]
     torch.cuda.empty_cache()
     spare = max(0, torch.cuda.mem_get_info()[0] - card.total_bytes)
     _ballast = torch.empty(spare, dtype=torch.uint8, device="cuda")
@@ -56,9 +57,8 @@ def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
     with Server(command, environment, tmp_path / "log") as server:
         prompt = random.Random(0).choices(range(50_000), k=prompt_tokens)
         server.wait_until_ready()
-        reply = server.post(
-            "/v1/completions", prompt=prompt, max_tokens=8, ignore_eos=True, logprobs=0
-        )
+        request = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}
+        reply = server.post("/v1/completions", **request, logprobs=None if is_hollow else 0)
         print(
             re.search(r"vllm serve .*", server.log())[0],
             counted["weight_bytes_per_card"],
@@ -70,7 +70,9 @@ def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
         cache = logged(server, r"Available KV cache memory: ([\d.]+) GiB") * GIB
         print(f"{loaded=} {peak=} {cache=} free at the end={torch.cuda.mem_get_info()[0]}")
 
-    assert torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"]).isfinite().sum() == 8
+    assert reply["usage"]["completion_tokens"] == 8
+    if not is_hollow:
+        assert torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"]).isfinite().all()
     assert counted["weight_bytes_per_card"] == pytest.approx(loaded, rel=0.05)
     assert peak < loaded + GIB
     assert counted["cache_bytes_per_card"] <= cache
