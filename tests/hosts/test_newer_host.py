@@ -14,19 +14,9 @@ from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
 from tests.support import layouts, mixtures, served
 from tests.support.checkpoints import with_draft_layer
+from tests.support.newer_host import ARGUMENTS, CARDLESS, NEEDED, PYTHON, SERVE
 
 ROOT = Path(__file__).parents[2]
-PYTHON = Path(sys.prefix, "vllm-0.35.0", "bin", "python")
-CARDLESS = served.NO_GPU | {
-    "PYTHONPATH": str(served.STANDIN / "cardless"),
-    "VLLM_SM70_ANY_DEVICE": "1",
-    "VLLM_DISABLE_PYNCCL": "1",
-    "OMP_NUM_THREADS": "1",
-}
-ARGUMENTS = [
-    *("--enforce-eager", "--language-model-only", "--max-model-len=512", "--max-num-seqs=4"),
-    *("--max-num-batched-tokens=64", "--kv-cache-memory-bytes=100000000"),
-]
 # What we replace or wrap, beyond the places of `release.py`. Setting a stale name would be silent.
 TARGETS = {
     "config:VllmConfig": ["_get_quantization_config"],
@@ -71,7 +61,7 @@ assert (cache.enable_extensible_kv_cache, cache.gpu_memory_utilization) == (Fals
 assert "/vllm/_" not in open("/proc/self/maps").read()
 """
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35.0 needs Python 3.11")
+pytestmark = NEEDED
 
 
 def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
@@ -142,7 +132,7 @@ def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100
 def test_a_dense_model_speculates_on_our_decoder(checkpoint, tmp_path):
     folder = layouts.write("modelopt mixed", checkpoint, tmp_path / "modelopt")
     folder = with_draft_layer(folder, tmp_path / "model")
-    command = [str(PYTHON), *served.SERVE[1:], str(folder), *ARGUMENTS, *served.MTP]
+    command = [*SERVE, str(folder), *ARGUMENTS, *served.MTP]
     with Server(command, CARDLESS, tmp_path / "log") as server:
         draft, target = sorted(server.wait_until_ready().route_reports(), key=len)
         assert "decoder: 1 fused" in draft and "decoder: 4 fused" in target

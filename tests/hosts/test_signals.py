@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from inference_patches.hosts.vllm.server import Server
-from tests.support import served
+from tests.support import newer_host, served
 
 pytestmark = pytest.mark.full
 
@@ -38,15 +38,26 @@ def wait_for(condition, seconds):
 
 @pytest.mark.parametrize("phase", ["starting", "serving"])
 @pytest.mark.parametrize("stop", ["SIGTERM", "Ctrl-C"])
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_no_process_is_left(checkpoint, tmp_path, on_gpu, stop, phase):
-    command = [*served.SERVE, str(checkpoint), *ARGUMENTS, *ON_A_GPU * on_gpu]
-    environment = served.as_v100s(2, tmp_path / "caches") if on_gpu else served.NO_GPU
+@pytest.mark.parametrize(
+    "host",
+    [
+        "cpu",
+        pytest.param("newer", marks=newer_host.NEEDED),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_no_process_is_left(checkpoint, tmp_path, host, stop, phase):
+    serve, arguments, environment = {
+        "cpu": (served.SERVE, [], served.NO_GPU),
+        "newer": (newer_host.SERVE, newer_host.ARGUMENTS, newer_host.CARDLESS),
+        "gpu": (served.SERVE, ON_A_GPU, served.as_v100s(2, tmp_path / "caches")),
+    }[host]
+    command = [*serve, str(checkpoint), *ARGUMENTS, *arguments]
     with Server(command, environment, tmp_path / "log") as server:
         if phase == "starting":
             assert wait_for(lambda: "world_size=2 rank=1" in server.log(), 600)
         else:
-            request = {"prompt": [1], "max_tokens": 3000, "ignore_eos": True}
+            request = {"prompt": [1], "max_tokens": None, "ignore_eos": True}
             events = server.wait_until_ready().stream("/v1/completions", **request)
             next(events)
         assert len(group_members(server)) >= 4  # the API server, the engine and the ranks

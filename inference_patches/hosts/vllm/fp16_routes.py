@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission
+from inference_patches.hosts.vllm import admission, mends
 
 ATTENTION_BACKEND = "inference_patches.hosts.vllm.attention.VoltaBackend"
 
 
 def register(routes: Routes) -> None:
+    mends.stop_with_streams_open()
     if routes.linear:
         from inference_patches.hosts.vllm import completeness, detection, quantization
 

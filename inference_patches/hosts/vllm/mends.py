@@ -1,4 +1,4 @@
-"""Mends of vLLM 0.19 that a V100's owner would otherwise run into."""
+"""Mends of vLLM that a V100's owner would otherwise run into."""
 
 import functools
 import os
@@ -7,6 +7,8 @@ import sys
 from typing import Any
 
 import torch
+
+from inference_patches.hosts.vllm import release
 
 _CLOSING_SECONDS = 5
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -88,8 +90,8 @@ def stop_while_starting() -> None:
 
 @functools.cache
 def stop_with_streams_open() -> None:
-    """After Ctrl-C, vLLM may wait for ever on a stream whose engine is gone."""
-    launcher: Any = sys.modules.get("vllm.entrypoints.launcher")
+    """Told to stop, vLLM may wait for ever on a stream whose engine is gone."""
+    launcher: Any = sys.modules.get(release.place("launcher"))
     if launcher is None:  # not the API server's process
         return
     watch = launcher.watchdog_loop

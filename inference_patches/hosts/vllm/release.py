@@ -12,6 +12,7 @@ _QWEN = "vllm.models.qwen3_5.nvidia.model"
 # In 0.19.1, and in 0.35.0.
 PLACES = {
     "hooks": ("inference_patches.hosts.vllm.v0_19", "inference_patches.hosts.vllm.v0_35.hooks"),
+    "launcher": ("vllm.entrypoints.launcher", "vllm.entrypoints.launchers.launcher"),
     "GDN layer": (
         f"{_LAYERS}.mamba.gdn_linear_attn:GatedDeltaNetAttention",
         f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",

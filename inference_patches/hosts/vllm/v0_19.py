@@ -11,7 +11,6 @@ from inference_patches.hosts.vllm import admission, decoder, fp16_routes, mends,
 def register(routes: Routes) -> None:
     mends.capture_the_largest_batch()
     mends.stop_while_starting()
-    mends.stop_with_streams_open()
     fp16_routes.register(routes)
     if routes.linear:
         from inference_patches.hosts.vllm import quantization
