@@ -5,13 +5,27 @@ from typing import Any
 import torch
 from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from inference_patches.hosts.vllm import admission, peer_guard
 from inference_patches.ops import all_reduce
 
 
+def accept_older_nccl() -> None:
+    """Torch 2.10's lacks two calls for sleep mode, for which vLLM would silently drop all of it."""
+    NCCLLibrary.exported_functions = [
+        function
+        for function in NCCLLibrary.exported_functions
+        if function.name not in ("ncclCommSuspend", "ncclCommResume")
+    ]
+
+
 class VoltaCommunicator(CudaCommunicator):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        accept_older_nccl()
+        super().__init__(*args, **kwargs)
+
     def all_reduce(self, input_: torch.Tensor) -> Any:
         channel = peer_guard.open_channel()
         is_small = input_.ndim > 1 and len(input_) <= all_reduce.MAX_FAST_TOKENS
