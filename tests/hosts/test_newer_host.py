@@ -58,7 +58,26 @@ tuning.pin_gdn_prefill()
 from inference_patches.hosts.vllm.v0_35 import collectives, flash_next, gdn
 cache = vllm.config.VllmConfig().cache_config
 assert (cache.enable_extensible_kv_cache, cache.gpu_memory_utilization) == (False, 0.9)
+from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
+collectives.accept_older_nccl()
+assert NCCLLibrary().ncclGetVersion()
 assert "/vllm/_" not in open("/proc/self/maps").read()
+"""
+# As with a card and no flag, where vLLM chooses its own platform and that loads its libraries.
+COMMANDS = """
+import sys, torch, types, vllm.platforms
+from inference_patches.hosts.vllm import doctor, peers
+from inference_patches.runtime.inventory import imagined
+
+assert vllm.platforms._current_platform is None
+vllm.platforms.builtin_platform_plugins["cuda"] = lambda: "vllm.platforms.cuda.CudaPlatform"
+assert doctor.examine(sys.argv[1], imagined=imagined("4x32"))[1]
+card = types.SimpleNamespace(name="V100", major=7, minor=0, multi_processor_count=80)
+torch.cuda.get_device_properties = lambda *_: card
+torch.cuda.get_device_capability = lambda *_: (7, 0)
+assert getattr(peers, sys.argv[2])()
+import vllm.models.qwen4_exp.nvidia.ops.hc
+assert vllm.platforms.current_platform.is_cuda()
 """
 
 pytestmark = NEEDED
@@ -68,6 +87,14 @@ def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
     environment = os.environ | CARDLESS | {"VLLM_SM70_DECODE_FUSED": "1"}
     command = [PYTHON, "-c", CHECK, json.dumps(TARGETS)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("peer", ["routed_norm", "truncation", "hyper_connection"])
+def test_the_doctor_and_the_peers_of_verify_and_bench_need_no_compiled_library(checkpoint, peer):
+    command = [PYTHON, "-c", COMMANDS, checkpoint, peer]
+    result = subprocess.run(command, env=os.environ | served.NO_GPU, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -8,6 +8,7 @@ import torch
 
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.hosts.vllm import NEWER_VERSION, installed_version, release
+from inference_patches.hosts.vllm.v0_35 import compiled_ops
 from inference_patches.ops.attention import Batch, PagedCache
 from inference_patches.ops.gdn_core import Tokens
 from inference_patches.ops.hc import Inputs, Mix
@@ -19,6 +20,12 @@ _MARLIN_CAPABILITY = (7, 5)
 
 def installed() -> bool:
     return importlib.util.find_spec("vllm") is not None
+
+
+def _keep_libraries_out() -> None:
+    """No flag is on in these commands, so vLLM would load what a V100's environment cannot."""
+    if installed_version() == NEWER_VERSION:
+        compiled_ops.replace()
 
 
 def has_marlin(device: torch.device) -> bool:
@@ -63,6 +70,7 @@ def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
     """A module and a lone combine, on the Triton and cuBLAS kernels of a vLLM that has them."""
     if installed_version() != NEWER_VERSION:
         return None
+    _keep_libraries_out()
     from inference_patches.hosts.vllm.v0_35 import peers
 
     return peers.stock_mix, peers.stock_combine
@@ -70,6 +78,7 @@ def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
 
 def routed_norm() -> Callable[..., torch.Tensor]:
     """The gated norm as the server runs it: (x, z, weight, eps, activation, one_pass)."""
+    _keep_libraries_out()
     from inference_patches.hosts.vllm.gated_norm import routed_norm
 
     return routed_norm
@@ -77,6 +86,7 @@ def routed_norm() -> Callable[..., torch.Tensor]:
 
 def truncation() -> Callable[..., torch.Tensor]:
     """Top-k and top-p as vLLM applies them to fewer than eight rows: (logits, k, p)."""
+    _keep_libraries_out()
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     return apply_top_k_top_p_pytorch

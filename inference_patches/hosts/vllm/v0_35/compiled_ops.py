@@ -53,6 +53,8 @@ def _silu_and_mul(out: torch.Tensor, both: torch.Tensor) -> None:
 @functools.cache
 def replace() -> Any:
     """Returns the library, which must stay alive."""
+    if _IMPORTED_REGARDLESS[0] in sys.modules:  # on a newer card, a caller has loaded the real one
+        return None
     sys.modules.update({name: types.ModuleType(name) for name in _IMPORTED_REGARDLESS})
     # A draft model's loader imports these passes, which look up dozens of operators. None runs.
     passes = sys.modules[_PASSES] = types.ModuleType(_PASSES)
