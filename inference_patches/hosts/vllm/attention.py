@@ -171,9 +171,8 @@ class VoltaBackend(triton_attn.TritonAttentionBackend):
 
 
 def paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
-    if (
-        kv_cache.dim() == 4
-    ):  # a page is [KV head, token, K and V], and its bytes are ours to arrange
+    # vLLM 0.35's page is [KV head, token, K and V], and its bytes are ours to arrange.
+    if kv_cache.dim() == 4:
         blocks, heads, tokens, both = kv_cache.shape
         row = heads * both // 2
         strides = kv_cache.stride(0), tokens * row, row, both // 2, 1

@@ -6,6 +6,7 @@ from typing import Any
 
 from inference_patches.hosts.vllm import FIRST_VERSION, installed_version
 
+_IS_FIRST = installed_version() == FIRST_VERSION  # once: it reads the disk, and every layer asks
 _LAYERS, _NEXT = "vllm.model_executor.layers", "vllm.model_executor.models.qwen3_next"
 _QWEN = "vllm.models.qwen3_5.nvidia.model"
 
@@ -23,12 +24,12 @@ PLACES = {
     "experts": (f"{_NEXT}:SharedFusedMoE", f"{_NEXT}:FusedMoEFactory"),
 }
 # Of the attention metadata, on the CPU. The newer's bound is exact for a prompt.
-CPU_LENGTHS = ("_seq_lens_cpu", "seq_lens_cpu_upper_bound")[installed_version() != FIRST_VERSION]
+CPU_LENGTHS = "_seq_lens_cpu" if _IS_FIRST else "seq_lens_cpu_upper_bound"
 UTILIZATION = 0.9  # of a card by default: the first release's, which our platform gives the newer
 
 
 def is_first() -> bool:
-    return installed_version() == FIRST_VERSION
+    return _IS_FIRST
 
 
 def keeps_its_kernels() -> bool:

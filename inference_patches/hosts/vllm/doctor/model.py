@@ -34,8 +34,14 @@ def _format(layout: Layout, modules: Sequence[str]) -> str:
     return scheme.format if isinstance(scheme, Scheme) else "fp16"
 
 
-def _route(layout: Layout, layer: str, linears: dict[str, list[str]], our_decoder: bool) -> str:
-    routes, format = launch.routes(), _format(layout, linears[layer])
+def _route(
+    layout: Layout,
+    layer: str,
+    linears: dict[str, list[str]],
+    routes: envs.Routes,
+    our_decoder: bool,
+) -> str:
+    format = _format(layout, linears[layer])
     if names.is_draft(layer):
         return "loaded only for MTP"
     if not routes.linear:
@@ -74,15 +80,15 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     if not declared.foreign_schemes():
         layout.check()
 
-    linears = layout.linears()
+    linears, routes = layout.linears(), launch.routes()
     is_dense_gdn = _has_gdn(checkpoint) and not checkpoint.text_config.get("num_experts")
     is_adopted = (is_packed and is_dense_gdn) or release.is_newer_only(checkpoint.config)
-    our_decoder = launch.routes().decoder and is_adopted
+    our_decoder = routes.decoder and is_adopted
     kinds = Counter(
         (
             _kind(layer),
             scheme_name(layout.scheme(modules[0])),
-            _route(layout, layer, linears, our_decoder),
+            _route(layout, layer, linears, routes, our_decoder),
         )
         for layer, modules in linears.items()
     )
