@@ -72,7 +72,7 @@ def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
 
     assert reply["usage"]["completion_tokens"] == 8
     if not is_hollow:
-        assert torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"]).isfinite().all()
+        assert torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"]).isfinite().sum() == 8
     assert counted["weight_bytes_per_card"] == pytest.approx(loaded, rel=0.05)
     assert peak < loaded + GIB
     assert counted["cache_bytes_per_card"] <= cache

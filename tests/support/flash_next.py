@@ -8,18 +8,10 @@ import torch
 
 from inference_patches.checkpoints import configs, shapes, tokenizer, writer
 
-_SHAPE = dataclasses.replace(shapes.DEMO, hidden=2560, query_heads=8, kv_heads=2)
-_TEXT = {
-    "model_type": "qwen4_exp_text",
-    "output_gate_type": "sigmoid",
-    **{"hc_count": 4, "hc_lowrank": 320},
-    # Every expert is chosen, so that BF16 cannot flip a choice and drown the comparison.
-    **{"num_experts": 8, "num_experts_per_tok": 8},
-    **{"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
-    **{"ple_layer_ids": [2], "ngram_vocab_size_base": 1000, "split_ngram_parts": 4},
-    **{"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128},
-    **{"indexer_budget": 2048, "indexer_compress_ratio": 4},
-}
+# Every expert is chosen, so that BF16 cannot flip a choice and drown the comparison.
+_SHAPE = dataclasses.replace(
+    shapes.DEMO, hidden=2560, mlp=256, query_heads=8, mixture=shapes.Mixture(8, 8, 2048)
+)
 
 
 def write(folder):
@@ -27,8 +19,7 @@ def write(folder):
     from transformers import Qwen4ExpConfig, Qwen4ExpForConditionalGeneration
 
     config = configs.model_config(_SHAPE, tokenizer.write_tokenizer(folder, _SHAPE.vocabulary))
-    config |= {"architectures": ["Qwen4ExpForConditionalGeneration"], "model_type": "qwen4_exp"}
-    config["text_config"] |= _TEXT
+    del config["text_config"]["ple_embedding_dtype"]  # its table is BF16 too
     model = Qwen4ExpForConditionalGeneration(Qwen4ExpConfig(**copy.deepcopy(config)))
     model = model.float().eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
