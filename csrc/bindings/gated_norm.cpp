@@ -9,7 +9,8 @@ namespace {
 void gated_norm(const py::capsule& x_capsule, const py::capsule& z_capsule,
                 const py::capsule& weight_capsule, float eps, bool silu,
                 const py::capsule& out_capsule, uintptr_t stream) {
-  const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
+  const DType dtype = Tensor::dtype_among(x_capsule, "x", {kFloat32, kFloat16});
+  const Tensor x(x_capsule, "x", dtype, {Tensor::kAnySize, Tensor::kAnySize});
   const int64_t rows = x.size(0), width = x.size(1);
   if (width != 64 && width != 128 && width != 256) x.refuse("be 64, 128 or 256 wide");
   const Tensor z(z_capsule, "z", kFloat16, {rows, width});
@@ -17,7 +18,8 @@ void gated_norm(const py::capsule& x_capsule, const py::capsule& z_capsule,
   const Tensor out(out_capsule, "out", kFloat16, {rows, width});
   const Device& device = Device::at(Tensor::common_device({&x, &z, &weight, &out}));
 
-  device.launch("gated_norm_" + std::to_string(width), {rows}, kWarpSize, stream,
+  device.launch(std::string("gated_norm_") + dtype.name + "_" + std::to_string(width), {rows},
+                kWarpSize, stream,
                 GatedNormArgs{x.data(), z.data(), weight.data(), out.data(), eps, silu});
 }
 

@@ -25,9 +25,9 @@ using LayerCapsules = std::tuple<Capsule, Capsule, Capsule>;
 class Call {
  public:
   Call(const BatchCapsules& batch, const CacheCapsules& cache, const LayerCapsules& layer,
-       const Capsule& qkv_capsule) {
+       const Capsule& qkv_capsule, const DType& qkv_type) {
     read_cache(cache);
-    const Tensor& qkv = kept_.add({qkv_capsule, "qkv", kFloat16, {kAny, channels_}, 8, kStrided});
+    const Tensor& qkv = kept_.add({qkv_capsule, "qkv", qkv_type, {kAny, channels_}, 16, kStrided});
     args_.qkv = {qkv.data(), qkv.first_stride()};
     read_batch(batch, qkv.size(0));
     const auto& [taps, log_rates, biases] = layer;
@@ -39,7 +39,7 @@ class Call {
 
   void convolve(const Capsule& out, uintptr_t stream) {
     constexpr int kMaxShares = 256;
-    set_out(out, channels_);
+    set_out(out, kFloat32, channels_);
     const int64_t shares = std::min<int64_t>(ceil_div(longest_, kConvolutionTokens), kMaxShares);
     launch("convolve", shares * ceil_div(channels_ / 2, kConvolutionThreads), kConvolutionThreads,
            stream);
@@ -47,7 +47,7 @@ class Call {
 
   void recur(const Capsule& b, const Capsule& a, const Capsule& out, uintptr_t stream) {
     set_gates(b, a);
-    set_out(out, value_width());
+    set_out(out, kFloat32, value_width());
     launch("recur_" + state_type_, value_width() / kGdnBlockRows, kGdnBlockRows * kGdnRowLanes,
            stream);
   }
@@ -69,7 +69,7 @@ class Call {
       arrivals.refuse("have a counter for each sequence and key head");
     }
     args_.arrivals = static_cast<unsigned*>(arrivals.data());
-    set_out(out, value_width());
+    set_out(out, kFloat16, value_width());
     launch("step_" + state_type_, args_.heads, kStepThreads, stream);
   }
 
@@ -136,8 +136,8 @@ class Call {
     args_.a = rows(a, "a", args_.heads, 2);
   }
 
-  void set_out(const Capsule& out, int64_t width) {
-    args_.out = kept_.add({out, "out", kFloat16, {args_.batch.tokens, width}, 8}).data();
+  void set_out(const Capsule& out, const DType& dtype, int64_t width) {
+    args_.out = kept_.add({out, "out", dtype, {args_.batch.tokens, width}, 8}).data();
   }
 
   void launch(const std::string& kernel, int64_t blocks, int threads, uintptr_t stream) const {
@@ -153,17 +153,17 @@ class Call {
 
 // An entry point that takes the constructor's arguments, and then the method's.
 template <class... Others>
-auto entry_point(void (Call::*method)(Others...)) {
-  return [method](const BatchCapsules& batch, const CacheCapsules& cache,
-                  const LayerCapsules& layer, const Capsule& qkv,
-                  Others... others) { (Call(batch, cache, layer, qkv).*method)(others...); };
+auto entry_point(void (Call::*method)(Others...), DType qkv_type) {
+  return [=](const BatchCapsules& batch, const CacheCapsules& cache, const LayerCapsules& layer,
+             const Capsule& qkv,
+             Others... others) { (Call(batch, cache, layer, qkv, qkv_type).*method)(others...); };
 }
 
 const Binding binding([](py::module_& module) {
   py::module_ core = module.def_submodule("gdn_core");
-  core.def("convolve", entry_point(&Call::convolve));
-  core.def("recur", entry_point(&Call::recur));
-  core.def("step", entry_point(&Call::step));
+  core.def("convolve", entry_point(&Call::convolve, kFloat16));
+  core.def("recur", entry_point(&Call::recur, kFloat32));
+  core.def("step", entry_point(&Call::step, kFloat16));
 });
 
 }  // namespace

@@ -72,9 +72,9 @@ struct Fp8BlockQuad : Fp8Quad {
 
   __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
     Fp8Quad::load(weight, quad, group);
-    const unsigned blocks = unsigned(weight.groups + kBlockGroups - 1) / kBlockGroups;
+    const unsigned scales = (unsigned(weight.groups - 1) >> weight.scale_shift) + 1;
     block_scale = stream_early(static_cast<const float*>(weight.group_scales) +
-                               (quad * blocks + unsigned(group) / kBlockGroups));
+                               (quad * scales + (unsigned(group) >> weight.scale_shift)));
   }
   __device__ __forceinline__ float group_scale(int) const { return block_scale; }
 };

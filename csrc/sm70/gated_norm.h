@@ -2,7 +2,7 @@
 #pragma once
 
 struct GatedNormArgs {
-  const void* x;
+  const void* x;  // FP32 or FP16; the others are FP16
   const void* z;
   const void* weight;
   void* out;

@@ -31,7 +31,7 @@ struct GdnCache {
   int max_drafts;  // a history has kGdnTaps - 1 inputs and this many more
 };
 
-// FP16 rows with any distance between them.
+// Rows with any distance between them.
 struct TokenRows {
   const void* values;
   long long stride;
@@ -40,11 +40,11 @@ struct TokenRows {
 struct GdnArgs {
   GdnBatch batch;
   GdnCache cache;
-  TokenRows qkv, b, a;  // the recurrence's qkv has been convolved
+  TokenRows qkv, b, a;  // FP16, but for the recurrence's qkv, which has been convolved
   const void* taps;     // [channel][kGdnTaps]
   const float* log_rates;
   const void* decay_biases;
-  void* out;
+  void* out;  // FP32 until the gated norm has brought it into FP16's range
   int key_heads, heads, value_size;
   // The fused step's.
   TokenRows z;

@@ -23,6 +23,16 @@ struct HeadLane {
     return live ? __ldg(static_cast<const uint4*>(args.projected) + first + lane) : uint4{};
   }
 
+  // An E4M3 cache would turn a key or value that overflowed FP16 into a finite one. So a query
+  // takes on their NaN, through its norm. Otherwise this is zero.
+  __device__ __forceinline__ float overflow() const {
+    if (!is_query || !live) return 0.0f;
+    const int kv_head = head * args.kv_heads / args.heads;
+    const size_t row = token * 2 * (args.heads + args.kv_heads) + 2 * args.heads + kv_head;
+    const uint4* key = static_cast<const uint4*>(args.projected) + row * units + lane;
+    return 0.0f * add_dot<Fp16>(0.0f, __ldg(key), __ldg(key + args.kv_heads * units));
+  }
+
   __device__ __forceinline__ uint4& in(void* heads) const {
     const size_t row = token * (is_query ? args.heads : args.kv_heads) + head;
     return static_cast<uint4*>(heads)[row * units + lane];
@@ -48,7 +58,7 @@ __device__ __forceinline__ Rotation rotation_of(const HeadLane& at) {
 extern "C" __global__ void rotary_norm(const __grid_constant__ RotaryArgs args) {
   const HeadLane at{args};
   if (!at.exists()) return;
-  const uint4 companion = at.load(true), normed = norm_of(at).apply(at.load(false));
+  const uint4 companion = at.load(true), normed = norm_of(at).apply(at.load(false), at.overflow());
   if (!at.live) return;
   at.result() = normed;
   if (at.is_query) at.in(args.gates) = companion;
@@ -70,7 +80,8 @@ __device__ __forceinline__ void fused(const RotaryArgs& args) {
   const uint4 x = at.load(false), companion = at.load(true);
   const HeadNorm norm = norm_of(at);
   const Rotation rotation = rotation_of(at);
-  const uint4 turned = rotation.apply(norm.apply(x));
+  const bool is_e4m3 = sizeof(typename Cache::Value) == 1;
+  const uint4 turned = rotation.apply(norm.apply(x, is_e4m3 ? at.overflow() : 0.0f));
   if (!at.live) return;
   if (at.is_query) {
     at.in(args.queries) = turned;

@@ -86,7 +86,7 @@ def pack_fp8(codes: torch.Tensor, row_scales: torch.Tensor, in_place: bool) -> P
 
 
 def pack_fp8_block(codes: torch.Tensor, block_scales: torch.Tensor, in_place: bool) -> PackedWeight:
-    """From E4M3 codes [N, K] and a scale for each quad and block of columns."""
+    """From E4M3 codes [N, K] and a scale for each quad and block, or group, of columns."""
     plain = pack_fp8(codes, torch.ones(len(codes), device=codes.device), in_place)
     scale_bytes = block_scales.to(torch.float32, copy=True).contiguous().view(torch.uint8)
     return plain._replace(format="fp8_block", group_scales=scale_bytes)
@@ -115,6 +115,13 @@ def pack_nvfp4(
     )
 
 
+def _inputs_per_scale(weight: PackedWeight) -> int:
+    """Of block FP8. Where a rank's share cuts a block, each of its groups repeats the scale."""
+    scales = weight.group_scales
+    by_group = scales is not None and scales.shape[-1:] == (4 * weight.padded_columns // GROUP,)
+    return GROUP if by_group else BLOCK
+
+
 def unpack(weight: PackedWeight) -> torch.Tensor:
     """The FP32 matrix [N, padded K]."""
     quads = len(weight.codes)
@@ -123,7 +130,8 @@ def unpack(weight: PackedWeight) -> torch.Tensor:
     elif weight.group_scales is None:
         values = words.decode(weight.codes, words.E4M3)
     elif weight.format == "fp8_block":
-        scales = weight.group_scales.view(torch.float32).repeat_interleave(BLOCK, dim=1)
+        scales = weight.group_scales.view(torch.float32)
+        scales = scales.repeat_interleave(_inputs_per_scale(weight), dim=1)
         values = words.decode(weight.codes, words.E4M3).view(quads, QUAD, -1)
         values = values * scales[:, None, : weight.padded_columns]
     else:
@@ -133,10 +141,10 @@ def unpack(weight: PackedWeight) -> torch.Tensor:
     return values.reshape(quads * QUAD, -1)[: weight.rows] * weight.row_scales[:, None]
 
 
-def line_bytes(format: str, columns: int) -> list[int]:
+def line_bytes(format: str, columns: int, inputs_per_scale: int = BLOCK) -> list[int]:
     """Of a quad's codes and, if the format has them, of its group scales."""
     groups = -(-columns // GROUP)
-    scales = {"nvfp4": [groups * QUAD], "fp8_block": [4 * -(-columns // BLOCK)]}
+    scales = {"nvfp4": [groups * QUAD], "fp8_block": [4 * -(-columns // inputs_per_scale)]}
     return [groups * QUAD_BYTES[format], *scales.get(format, [])]
 
 
@@ -148,7 +156,8 @@ def layout_refusal(weight: PackedWeight) -> str | None:
         return "the row scales are not a float32 vector"
     if weight.rows < 1 or weight.columns < 1:
         return "the weight is empty"
-    shapes = [(-(-weight.rows // QUAD), size) for size in line_bytes(weight.format, weight.columns)]
+    sizes = line_bytes(weight.format, weight.columns, _inputs_per_scale(weight))
+    shapes = [(-(-weight.rows // QUAD), size) for size in sizes]
     tensors = weight.tensors()
     if [(t.shape, t.dtype) for t in tensors[:-1]] != [(shape, torch.uint8) for shape in shapes]:
         return f"the codes or group scales are not uint8 of shapes {shapes}"

@@ -1,4 +1,4 @@
-"""out = rms_norm(x) * weight * gate(z) over rows, in FP32 with one rounding."""
+"""out = rms_norm(x) * weight * gate(z) over rows, in FP32 with one rounding. x may be FP32."""
 
 from typing import Any
 
@@ -30,11 +30,10 @@ def refusal(x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, activation: 
         return reason
     if x.ndim != 2 or x.shape != z.shape or x.shape[1] != len(weight) or len(x) == 0:
         return f"x and z are not both rows of {len(weight)} values"
-    for tensor in (x, z):
-        if (tensor.dtype, tensor.device) != (weight.dtype, weight.device):
-            return f"x and z are not both float16 on {weight.device}"
-        if not devices.is_aligned(tensor):
-            return "x and z are not both aligned and contiguous"
+    if x.dtype not in (torch.float32, torch.float16) or z.dtype != torch.float16:
+        return "x is not float32 or float16, or z not float16"
+    if not all(t.device == weight.device and devices.is_aligned(t) for t in (x, z)):
+        return f"x and z are not both aligned and contiguous on {weight.device}"
     return None
 
 
@@ -43,7 +42,7 @@ def reference(
 ) -> torch.Tensor:
     values, gate = x.float(), z.float().sigmoid()
     normed = values * (values.square().mean(dim=-1, keepdim=True) + eps).rsqrt() * weight.float()
-    return (normed * (gate * z.float() if IS_SILU[activation] else gate)).to(x.dtype)
+    return (normed * (gate * z.float() if IS_SILU[activation] else gate)).to(z.dtype)
 
 
 def norm_into(
@@ -62,14 +61,18 @@ def norm_into(
         out.copy_(reference(x, z, weight, eps, activation))
 
 
-def _run(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    out = library.allocate_like_first(x)
-    norm_into(out, x, *arguments)
+def allocate(x: torch.Tensor, z: torch.Tensor, *_: Any) -> torch.Tensor:
+    return z.new_empty(x.shape)
+
+
+def _run(*arguments: Any) -> torch.Tensor:
+    out = allocate(*arguments)
+    norm_into(out, *arguments)
     return out
 
 
 gated_norm = library.define(
     "gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation) -> Tensor",
     _run,
-    library.allocate_like_first,
+    allocate,
 )

@@ -22,6 +22,12 @@ class Experts(NamedTuple):
     def number(self) -> int:
         return self.down.rows // self.gate_up.columns
 
+    def single(self, number: int) -> "Experts":
+        rows = (stack.rows // self.number for stack in self)
+        return Experts(
+            *(s.row_range(number * n, (number + 1) * n) for s, n in zip(self, rows, strict=True))
+        )
+
 
 class Routing(NamedTuple):
     chosen: torch.Tensor  # int32 [token, choice], the best first
@@ -76,10 +82,7 @@ def route(logits: torch.Tensor, choices: int, renormalize: bool) -> Routing:
 def _reference(x: torch.Tensor, experts: Experts, routing: Routing) -> torch.Tensor:
     outputs = torch.zeros(*routing.chosen.shape, x.shape[1])
     for number in routing.chosen.unique().tolist():
-        gate_up, down = (
-            stack.row_range(number * (rows := stack.rows // experts.number), (number + 1) * rows)
-            for stack in experts
-        )
+        gate_up, down = experts.single(number)
         pairs = (routing.chosen == number).nonzero(as_tuple=True)
         inner = gated_product.activate(linear.reference(x[pairs[0]], gate_up))
         outputs[pairs] = inner.float() @ packed.unpack(down).T

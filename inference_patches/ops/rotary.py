@@ -95,7 +95,8 @@ def apply_into(
         devices.launch("rotary.norm", device, projected, norms, *out, keys)
         devices.launch("rotary.turn", device, rotation, out.queries, keys)
     else:
-        out.queries.copy_(reference(pairs[:, ::2], layer.query_weight, rotation[0], layer))
+        queries = attention.with_overflow(pairs[:, ::2], keys, values)
+        out.queries.copy_(reference(queries, layer.query_weight, rotation[0], layer))
         out.gates.copy_(pairs[:, 1::2])
         keys = reference(keys, layer.key_weight, rotation[0], layer)
     tokens = min(len(slots), len(keys))

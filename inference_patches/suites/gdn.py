@@ -52,9 +52,9 @@ def _check_projection(rank: str, formats: tuple[str, str], device: torch.device)
 
 
 def _norm_inputs(rows: int, width: int, device: torch.device) -> list[torch.Tensor]:
-    magnitudes = 10 ** (6 * torch.rand(rows, 1, device=device) - 4)  # from below eps to large
+    magnitudes = 10 ** (10 * torch.rand(rows, 1, device=device) - 4)  # below eps to beyond FP16
     x, z = (random_activations(rows, width, device) for _ in range(2))
-    return [(x * magnitudes).half(), 4 * z, 1 + random_activations(1, width, device)[0] / 4]
+    return [x * magnitudes, 4 * z, 1 + random_activations(1, width, device)[0] / 4]
 
 
 def _check_norm(rows: int, width: int, gate: str, device: torch.device) -> Iterator[Check]:

@@ -91,8 +91,9 @@ VALID = {
         "gates": half(2, 6, 64),
         **{"out": half(2, 6, 64), "scratch": torch.zeros(8)},
     },
-    "gdn_core.convolve": gdn() | {"out": half(2, 512)},
-    "gdn_core.recur": gdn() | {"b": half(2, 2), "a": half(2, 2), "out": half(2, 256)},
+    "gdn_core.convolve": gdn() | {"out": torch.zeros(2, 512)},
+    "gdn_core.recur": gdn()
+    | {"qkv": torch.zeros(2, 512), "b": half(2, 2), "a": half(2, 2), "out": torch.zeros(2, 256)},
     "gdn_core.step": {
         **gdn(),
         **{"b": half(2, 2), "a": half(2, 2), "z": half(2, 256), "weight": half(128)},

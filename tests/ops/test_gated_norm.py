@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from inference_patches.hosts.vllm import peers
 from inference_patches.ops import gated_norm
 from tests.oracles.weights import roundings
 from tests.support.tensors import activations, poisoned, same_bits
@@ -8,17 +9,22 @@ from tests.support.tensors import activations, poisoned, same_bits
 EPS = 1e-6
 
 
-def random_inputs(rows, width, device):
-    x, z = activations(rows, width, device), activations(rows, width, device)
-    x *= 10 ** torch.empty(rows, 1, device=device).uniform_(-4, 3)
+READOUTS = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+
+
+def random_inputs(rows, width, device, dtype=torch.float32):
+    """Our recurrence's readout is FP32 and may be beyond FP16's range. vLLM's is FP16."""
+    x, z = activations(rows, width, device).to(dtype), activations(rows, width, device)
+    x *= 10 ** torch.empty(rows, 1, device=device).uniform_(-4, 7 if dtype == torch.float32 else 3)
     return x, z.mul_(5), (1 + torch.randn(width, device=device) / 3).half()
 
 
 @pytest.mark.parametrize("gate", ["silu", "swish", "sigmoid"])
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("rows", [1, 3, 12, 17, 500])
-def test_agrees_with_fp64(device, rows, width, gate):
-    inputs = random_inputs(rows, width, device)
+@READOUTS
+def test_agrees_with_fp64(device, rows, width, gate, dtype):
+    inputs = random_inputs(rows, width, device, dtype)
     out, guards_intact = poisoned(rows, width, device)
     gated_norm.norm_into(out, *inputs, EPS, gate)
     x, z, weight = (tensor.cpu().double() for tensor in inputs)
@@ -37,25 +43,27 @@ def test_zero_rows_and_extreme_gates_stay_finite(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("gate", ["swish", "sigmoid"])
 @pytest.mark.parametrize("width", [64, 128, 256])
-def test_the_served_norm_keeps_the_bits_of_vllms_kernel_at_any_size(width, gate):
-    from vllm.model_executor.layers.fla.ops.layernorm_guard import rmsnorm_fn
-
-    from inference_patches.hosts.vllm.gated_norm import one_pass_refusal, routed_norm
+@READOUTS
+def test_the_served_norm_keeps_the_bits_of_vllms_kernel_at_any_size(width, gate, dtype):
+    routed_norm = peers.routed_norm()
+    from inference_patches.hosts.vllm.gated_norm import has_our_order, host_norm
 
     device = torch.device("cuda:0")
     gated_norm.prepare(device)
     edge = 2 * torch.cuda.get_device_properties(device).multi_processor_count
     for rows in [1, 12, 48, edge + 1, 4096] + [edge] * 40:
-        x, z, weight = random_inputs(rows, width, device)
-        assert (one_pass_refusal(x, z, weight, gate) is None) == (rows <= edge)
-        theirs = rmsnorm_fn(x, weight, None, z=z, eps=EPS, activation=gate)
-        assert same_bits(routed_norm(x, z, weight, EPS, gate, True), theirs)
+        inputs = *random_inputs(rows, width, device, dtype), EPS, gate
+        theirs = host_norm(*inputs)
+        assert has_our_order(inputs[0]) == (rows <= edge)
+        assert rows > edge or same_bits(gated_norm.gated_norm(*inputs), theirs)
+        assert same_bits(routed_norm(*inputs, True), theirs)
+        assert same_bits(routed_norm(*inputs, True, True), gated_norm.gated_norm(*inputs))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, z, w: (x.float(), z, w, "silu"), "not both float16"),
+        (lambda x, z, w: (x, z.float(), w, "silu"), "or z not float16"),
         (lambda x, z, w: (x, z[:1], w, "silu"), "not both rows"),
         (lambda x, z, w: (x[::2], z[::2], w, "silu"), "aligned and contiguous"),
         (lambda x, z, w: (x, z, w[:96], "silu"), "not one of the widths"),

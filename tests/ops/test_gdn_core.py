@@ -52,7 +52,9 @@ def test_agrees_with_the_chunked_rule_of_transformers(device, counts, heads, fre
             stored.fill_(torch.nan)
     (qkv, b, a), norm, batch, cache, layer = sample
     histories, states = (stored.nan_to_num().cpu().float() for stored in cache)
-    (convolved, intact), (out, also_intact) = (poisoned(*t.shape, device) for t in (qkv, norm.z))
+    (convolved, intact), (out, also_intact) = (
+        poisoned(*t.shape, device, torch.float32) for t in (qkv, norm.z)
+    )
     gdn_core.convolve_into(convolved, qkv, batch, cache, layer)
     gdn_core.recur_into(out, gdn_core.Tokens(convolved, b, a), batch, cache, layer)
     assert intact() and also_intact()
@@ -65,7 +67,7 @@ def test_agrees_with_the_chunked_rule_of_transformers(device, counts, heads, fre
             continue
         inputs = torch.cat((histories[slot], qkv[own].cpu())).double()
         sums = functional.conv1d(inputs.T, layer.taps.cpu().double()[:, None], groups=qkv.shape[1])
-        assert roundings(convolved[own], functional.silu(sums.T)) <= 1.5
+        assert roundings(convolved[own].half(), functional.silu(sums.T)) <= 1.5
         assert cache.histories[slot].cpu().equal(inputs[-3:].half())
 
         by_head = convolved[None, own].cpu().float().unflatten(2, (-1, 128))
@@ -79,8 +81,36 @@ def test_agrees_with_the_chunked_rule_of_transformers(device, counts, heads, fre
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
         )
-        assert roundings(out[own], expected[0].flatten(1).double()) <= 1.5
+        assert roundings(out[own].half(), expected[0].flatten(1).double()) <= 1.5
         torch.testing.assert_close(cache.states[slot].cpu(), state[0].mT, rtol=1e-4, atol=1e-4)
+
+
+@ROUTES
+@pytest.mark.parametrize("loud", ["state", "convolution"])
+@pytest.mark.parametrize("count", [1, 20])
+def test_what_is_beyond_fp16_before_a_norm_gives_fp64s_result(device, route, loud, count):
+    sample = gdn_sample([count], device)
+    (qkv, b, a), norm, _, cache, layer = sample
+    if loud == "state":
+        cache.states.mul_(1e7)
+    else:
+        qkv.mul_(8000), layer.taps.mul_(30)
+    window = torch.cat((cache.histories[0], qkv)).double().T
+    sums = functional.conv1d(window, layer.taps.double()[:, None], groups=len(window)).T
+    q, k, v = functional.silu(sums).unflatten(1, (-1, 128)).split([4, 4, 12], dim=1)
+    q, k = (functional.normalize(t, dim=2).repeat_interleave(3, dim=1) for t in (q, k))
+    rates = layer.log_rates.double().exp() * functional.softplus(a.double() + layer.decay_biases)
+    state, readouts = cache.states[0].double(), []
+    for t in range(count):
+        state = state * (-rates[t]).exp()[:, None, None]
+        surprise = (v[t] - (state @ k[t, ..., None])[..., 0]) * b[t, :, None].double().sigmoid()
+        state = state + surprise[..., None] * k[t, :, None]
+        readouts.append((state @ q[t, ..., None])[..., 0] / 128**0.5)
+    readouts = torch.stack(readouts)
+    assert (readouts if loud == "state" else sums).abs().max() > 1e5
+    normed = functional.rms_norm(readouts, [128], norm.weight.double(), norm.eps).flatten(1)
+    exact = normed * functional.silu(norm.z.double())
+    assert roundings(stepped(route, sample), exact.cpu()) <= 1.5
 
 
 def test_the_chunks_of_a_prompt_change_no_bit(device):

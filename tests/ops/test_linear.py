@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inference_patches.formats import schemes
 from inference_patches.formats.stored_linear import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
@@ -24,6 +25,19 @@ def run(x, weight):
     linear.linear_into(out, x, weight)
     assert guards_intact()
     return out
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_a_share_of_block_fp8_that_cuts_its_blocks(device, rank):
+    whole, own = random_stored("fp8_block", 200, 640, device), slice(160 * rank, 160 * (rank + 1))
+    scheme = schemes.OFFICIAL_FP8_BLOCK.cut_at(160)
+    scales = scheme.spread("weight_scale_inv", whole["weight_scale_inv"], 200, 640).chunk(4, dim=1)
+    weight = scheme.pack(
+        {"weight": whole["weight"][:, own].clone(), "weight_scale_inv": scales[rank]}
+    )
+    for tokens in TOKENS:
+        x = activations(tokens, 160, device)
+        assert roundings(run(x, weight), x.cpu().double() @ dense(whole)[:, own].T) <= limit(tokens)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,10 +1,14 @@
+import itertools
+
 import pytest
 import torch
 
 from inference_patches.formats.stored_linear import pack
 from inference_patches.ops import moe
-from tests.oracles.weights import dense, random_stored, roundings
+from tests.oracles.weights import dense, random_stored, rounding_variance
 from tests.support.tensors import activations, poisoned, same_bits
+
+ENOUGH_TOKENS = 64
 
 
 @pytest.fixture(autouse=True)
@@ -57,20 +61,34 @@ def test_a_row_of_nan_that_pads_a_graph_still_names_real_experts(device):
     ],
 )
 def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens):
-    experts, gate_up, down = random_experts(format, count, hidden, width, device)
-    x = activations(tokens, hidden, device)
-    routing = moe.route(random_logits(tokens, count, device), choices, True)
-    (out, guards_intact), (again, _) = (poisoned(tokens, hidden, device) for _ in range(2))
-    moe.mix_into(out, x, experts, routing)
-    moe.mix_into(again, x, experts, routing)
+    """Each error is counted in units of what the roundings on its own way should give.
 
-    exact = torch.zeros(tokens, hidden, dtype=torch.float64, device=device)
+    The result's own rounding is no such unit. Scales span 2^17, so a few terms make up a small
+    expert's output, and those few may happen to round well, or cancel.
+    """
+    experts, gate_up, down = random_experts(format, count, hidden, width, device)
+    calls = -(-ENOUGH_TOKENS // tokens)
+    x = activations(calls * tokens, hidden, device)
+    routing = moe.route(random_logits(len(x), count, device), choices, True)
+    (out, guards_intact), (again, _) = (poisoned(len(x), hidden, device) for _ in range(2))
+    for target, start in itertools.product((out, again), range(0, len(x), tokens)):
+        own = slice(start, start + tokens)
+        moe.mix_into(target[own], x[own], experts, moe.Routing(*(part[own] for part in routing)))
+
+    exact, variance = torch.zeros(2, len(x), hidden, dtype=torch.float64, device=device)
     for expert in range(count):
         gate, up = (x.double() @ gate_up[expert].T).chunk(2, dim=1)
-        weights = (routing.weights * (routing.chosen == expert)).sum(1, keepdim=True)
-        exact += weights * (gate * gate.sigmoid() * up) @ down[expert].T
-    # Gate, up, their product and in prefill each expert's output are rounded too.
-    assert roundings(out, exact.cpu()) <= 5
+        weights = (routing.weights * (routing.chosen == expert)).sum(1, keepdim=True).double()
+        silu, slope = gate * gate.sigmoid(), gate.sigmoid() * (1 + gate * (-gate).sigmoid())
+        inner = (slope * up) ** 2 * rounding_variance(gate) + silu**2 * rounding_variance(up)
+        output = (silu * up) @ down[expert].T
+        own = (inner + rounding_variance(silu * up)) @ down[expert].T ** 2
+        if device.type == "cuda" and tokens > moe.MAX_UNGROUPED_TOKENS:
+            own += rounding_variance(output)
+        exact += weights * output
+        variance += weights**2 * own
+    errors = (out - exact) / (variance + rounding_variance(exact)).sqrt()
+    assert errors.square().mean().sqrt() <= 1.15  # 1, and room for a sample of this size
     assert guards_intact() and same_bits(out, again)
 
 

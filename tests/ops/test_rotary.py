@@ -77,6 +77,17 @@ def test_the_fused_launch_keeps_every_bit_and_skips_padding(device, heads, secti
     assert fused[2][:, 0].flatten(2).any(dim=2).sum() == 297
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("part", ["key", "value"])
+def test_an_overflow_that_an_e4m3_cache_would_hide_reaches_its_own_queries(device, fused, part):
+    heads = RANK_OF_27B._replace(queries=6, kv=2)
+    inputs = rotary_sample(3, device, e4m3=True, heads=heads)
+    inputs.projected.view(3, -1, heads.size)[1, {"key": -3, "value": -1}[part], 77] = torch.inf
+    out = rotary.allocate(inputs.projected, inputs.cache)
+    rotary.apply_into(out, *inputs, fused)
+    assert out.queries.isnan().any(dim=2).nonzero().tolist() == [[1, 3], [1, 4], [1, 5]]
+
+
 def test_attentions_own_gate_has_the_bits_of_a_gated_product(device):
     queries, cache, batch, scale, _ = sample(RANK_OF_27B, [(1, 900), (4, 33), (2, 2)], True, device)
     gates = 3 * torch.randn_like(queries)

@@ -55,6 +55,12 @@ def random_stored(format, rows, columns, device="cpu"):
     return {name: tensor.to(device) for name, tensor in stored.items()}
 
 
+def rounding_variance(exact):
+    """Of rounding each value to FP16: the error is uniform over one step."""
+    steps = 2 ** (exact.abs().log2().floor().clamp(min=-14) - 10)
+    return steps**2 / 12
+
+
 def roundings(actual, exact):
     """The RMS error, in units of that of rounding the exact result to FP16."""
     assert actual.shape == exact.shape and actual.dtype == torch.float16

@@ -11,8 +11,8 @@ int bytes_per_quad(const std::string& format) {
   throw py::value_error("unknown weight format " + format);
 }
 
-int64_t scale_bytes_per_line(const std::string& format, int groups) {
-  if (format == "fp8_block") return ceil_div(groups, kBlockGroups) * sizeof(float);
+int64_t scale_bytes_per_line(const std::string& format, int groups, int scale_shift) {
+  if (format == "fp8_block") return ceil_div(groups, 1 << scale_shift) * sizeof(float);
   return format == "nvfp4" ? int64_t{groups} * kQuadRows : 0;
 }
 
@@ -31,19 +31,27 @@ Weight::Weight(const WeightCapsules& capsules, const std::string& name, int64_t 
       codes_(std::get<1>(capsules), name + " codes", kUint8,
              {quads(), int64_t{groups_} * bytes_per_quad(format_)}) {
   const std::optional<py::capsule>& scales = std::get<2>(capsules);
-  const int64_t scale_bytes = scale_bytes_per_line(format_, groups_);
-  if (scales.has_value() != (scale_bytes > 0)) {
+  if (scales.has_value() != (scale_bytes_per_line(format_, groups_, kBlockShift) > 0)) {
     throw py::value_error(name + " must have group scales if and only if its format has them");
   }
   if (scales) {
-    group_scales_ = Tensor(*scales, name + " group scales", kUint8, {quads(), scale_bytes}, 4);
+    group_scales_ = Tensor(*scales, name + " group scales", kUint8, {quads(), Tensor::kAnySize}, 4);
+    const int64_t bytes = group_scales_->size(1);
+    if (bytes == scale_bytes_per_line(format_, groups_, 0)) scale_shift_ = 0;
+    if (bytes != scale_bytes_per_line(format_, groups_, scale_shift_)) {
+      group_scales_->refuse("have shape [quads, the bytes of a quad's scales]");
+    }
   }
   if (int64_t{quads()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
 }
 
 PackedWeight Weight::packed() const {
-  return {codes_.data(), group_scales_ ? group_scales_->data() : nullptr,
-          static_cast<const float*>(row_scales_.data()), rows(), groups_};
+  return {codes_.data(),
+          group_scales_ ? group_scales_->data() : nullptr,
+          static_cast<const float*>(row_scales_.data()),
+          rows(),
+          groups_,
+          scale_shift_};
 }
 
 StackedWeight Weight::stacked(int experts, int64_t rows_of_each) const {

@@ -37,7 +37,7 @@ class Weight {
 
  private:
   std::string format_;
-  int groups_;
+  int groups_, scale_shift_ = kBlockShift;
   Tensor row_scales_, codes_;
   std::optional<Tensor> group_scales_;
 };

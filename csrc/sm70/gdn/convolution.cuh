@@ -27,7 +27,7 @@ class ChannelPair {
   }
 
   // From a token's input and the three before it, the oldest first.
-  __device__ __forceinline__ unsigned output(const unsigned* inputs) const {
+  __device__ __forceinline__ float2 output(const unsigned* inputs) const {
     float2 sum = {};
 #pragma unroll
     for (int tap = 0; tap < kGdnTaps; ++tap) {
@@ -35,7 +35,7 @@ class ChannelPair {
       sum = {fmaf(x.x, value_of<Fp16>(taps_, tap), sum.x),
              fmaf(x.y, value_of<Fp16>(taps_, kGdnTaps + tap), sum.y)};
     }
-    return Fp16::narrow(gate(sum.x, true), gate(sum.y, true));
+    return {gate(sum.x, true), gate(sum.y, true)};
   }
 
   // After load_history(), and once nobody else needs the old one.
@@ -84,7 +84,7 @@ __device__ __forceinline__ void convolve(const GdnArgs& args) {
 #pragma unroll
     for (int i = 0; i < kConvolutionTokens; ++i) {
       if (start + i >= sequence.count) break;
-      static_cast<unsigned*>(args.out)[size_t(sequence.first + start + i) * pairs + pair] =
+      static_cast<float2*>(args.out)[size_t(sequence.first + start + i) * pairs + pair] =
           channels.output(inputs + i);
     }
   }

@@ -10,17 +10,12 @@
 constexpr int kLaneQuads = kGdnKeySize / kGdnRowLanes / 4;
 using StagedVector = float4[kLaneQuads][kGdnRowLanes];
 
-__device__ __forceinline__ float4 widen_quad(const uint2& halves) {
-  const float2 low = to_floats(halves.x), high = to_floats(halves.y);
-  return {low.x, low.y, high.x, high.y};
-}
-
-// A lane's share of an FP16 query or key.
+// A lane's share of a convolved query or key.
 struct StoredVector {
-  uint2 quads[kLaneQuads];
+  float4 quads[kLaneQuads];
 
   __device__ __forceinline__ static StoredVector load(const void* vector, int lane) {
-    const uint2* own = static_cast<const uint2*>(vector) + lane;
+    const float4* own = static_cast<const float4*>(vector) + lane;
     return {{own[0], own[kGdnRowLanes], own[2 * kGdnRowLanes], own[3 * kGdnRowLanes]}};
   }
 
@@ -28,8 +23,7 @@ struct StoredVector {
                                                    int lane) const {
     float squares = 0.0f;
 #pragma unroll
-    for (const uint2& quad : quads) {
-      const float4 v = widen_quad(quad);
+    for (const float4& v : quads) {
       squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
     }
     constexpr float kQueryGain = 0.0883883476f;  // 1 / sqrt(kGdnKeySize)
@@ -37,7 +31,7 @@ struct StoredVector {
                         rsqrt_approx(butterfly_sum<kGdnRowLanes / 2>(squares) + 1e-6f);
 #pragma unroll
     for (int i = 0; i < kLaneQuads; ++i) {
-      const float4 v = widen_quad(quads[i]);
+      const float4 v = quads[i];
       staged[i][lane] = {v.x * scale, v.y * scale, v.z * scale, v.w * scale};
     }
   }
@@ -82,6 +76,10 @@ struct LaneVector {
 };
 
 __device__ __forceinline__ float4 widen_quad(const float4& values) { return values; }
+__device__ __forceinline__ float4 widen_quad(const uint2& halves) {
+  const float2 low = to_floats(halves.x), high = to_floats(halves.y);
+  return {low.x, low.y, high.x, high.y};
+}
 __device__ __forceinline__ void narrow_quad(float4& stored, const float4& v) { stored = v; }
 __device__ __forceinline__ void narrow_quad(uint2& stored, const float4& v) {
   stored = {Fp16::narrow(v.x, v.y), Fp16::narrow(v.z, v.w)};

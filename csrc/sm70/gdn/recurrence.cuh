@@ -9,7 +9,7 @@
 // One lane's share of one token, on its way from memory.
 struct TokenShare {
   StoredVector query, key;
-  unsigned values;
+  float2 values;
   StoredGates gates;
 };
 
@@ -25,17 +25,18 @@ __device__ __forceinline__ void recur(const GdnArgs& args) {
   const int first_row = blockIdx.x * kGdnBlockRows, rows = args.heads * args.value_size;
   const int head = first_row / args.value_size, key_head = head / (args.heads / args.key_heads);
   const GdnSequence sequence(args, blockIdx.y);
-  clear_padding(args, first_row, kGdnBlockRows);
+  clear_padding<float>(args, first_row, kGdnBlockRows);
   if (!sequence.count) return;
 
   const int key_width = args.key_heads * kGdnKeySize;
   const auto load = [&](int start) {
     const size_t token = sequence.first + min(start + team, sequence.count - 1);
-    const Bits16* query = static_cast<const Bits16*>(args.qkv.values) + token * args.qkv.stride +
-                          key_head * kGdnKeySize;
-    return TokenShare{StoredVector::load(query, lane), StoredVector::load(query + key_width, lane),
-                      load_at<unsigned>(args.qkv, token, 2 * key_width + first_row + 2 * lane),
-                      StoredGates::load(args, token, head)};
+    const float* qkv = static_cast<const float*>(args.qkv.values) + token * args.qkv.stride;
+    const float* query = qkv + key_head * kGdnKeySize;
+    return TokenShare{
+        StoredVector::load(query, lane), StoredVector::load(query + key_width, lane),
+        __ldg(reinterpret_cast<const float2*>(qkv + 2 * key_width + first_row) + lane),
+        StoredGates::load(args, token, head)};
   };
   TokenShare share = load(0);
   StateRow<Stored> state(args.cache, sequence, first_row + team, lane);
@@ -44,7 +45,7 @@ __device__ __forceinline__ void recur(const GdnArgs& args) {
   for (int start = 0; start < sequence.count; start += kGdnBlockRows) {
     share.query.stage_normalized(queries[team], true, lane);
     share.key.stage_normalized(keys[team], false, lane);
-    reinterpret_cast<float2*>(values[team])[lane] = to_floats(share.values);
+    reinterpret_cast<float2*>(values[team])[lane] = share.values;
     if (lane == 0) gates[team] = share.gates.open();
     __syncthreads();
     share = load(start + kGdnBlockRows);
@@ -75,8 +76,8 @@ __device__ __forceinline__ void recur(const GdnArgs& args) {
     };
     if (team < count) {
       const size_t token = sequence.first + start + team;
-      static_cast<unsigned*>(args.out)[(token * rows + first_row) / 2 + lane] =
-          Fp16::narrow(output(2 * lane), output(2 * lane + 1));
+      static_cast<float2*>(args.out)[(token * rows + first_row) / 2 + lane] = {
+          output(2 * lane), output(2 * lane + 1)};
     }
   }
   if (!sequence.has_drafts) state.store(sequence.slot(0));

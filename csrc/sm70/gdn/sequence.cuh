@@ -49,12 +49,13 @@ __device__ __forceinline__ Value load_at(const TokenRows& rows, size_t token, in
 }
 
 // vLLM leaves the rows that pad a graph's batch to the operator.
+template <class Value>
 __device__ __forceinline__ void clear_padding(const GdnArgs& args, int first_column, int columns) {
   if (threadIdx.x >= columns) return;
   const int end = max(__ldg(args.batch.starts + args.batch.sequences), 0);
   const size_t width = args.heads * args.value_size;
 #pragma unroll 1
   for (int token = end + blockIdx.y; token < args.batch.tokens; token += gridDim.y) {
-    static_cast<Bits16*>(args.out)[token * width + first_column + threadIdx.x] = 0;
+    static_cast<Value*>(args.out)[token * width + first_column + threadIdx.x] = 0;
   }
 }

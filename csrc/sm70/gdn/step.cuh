@@ -12,18 +12,17 @@ template <class Stored>
 __device__ __forceinline__ void step(const GdnArgs& args) {
   constexpr int kSize = kGdnKeySize, kPairs = kSize / 2;
   enum Part { kQuery, kKey, kValue, kParts };
-  using NormValues = LaneValues<kSize>;
-  __shared__ __align__(8) unsigned convolved[kStepMaxTokens][kParts][kPairs];
+  __shared__ __align__(16) float2 convolved[kStepMaxTokens][kParts][kPairs];
   __shared__ StagedVector staged[kStepMaxTokens][2];
   __shared__ float2 gates[kStepMaxTokens];
-  __shared__ __align__(8) Bits16 outputs[kStepMaxTokens][kSize];
+  __shared__ __align__(16) float outputs[kStepMaxTokens][kSize];
   __shared__ uint2 norm_inputs[kStepMaxTokens][2][kWarpSize];  // z and the weight
   __shared__ bool is_last_reader;
   const unsigned thread = threadIdx.x, lane = thread % kGdnRowLanes, team = thread / kGdnRowLanes;
   const unsigned head = blockIdx.x, group = args.heads / args.key_heads, key_head = head / group;
   const GdnSequence sequence(args, blockIdx.y);
   const int count = min(sequence.count, kStepMaxTokens);
-  if (!count) return clear_padding(args, head * kSize, kSize);
+  if (!count) return clear_padding<Bits16>(args, head * kSize, kSize);
 
   StateRow<Stored> state(args.cache, sequence, head * kSize + team, lane);
 
@@ -47,7 +46,7 @@ __device__ __forceinline__ void step(const GdnArgs& args) {
   } else if (gated_token < count) {
     gates[gated_token] = StoredGates::load(args, sequence.first + gated_token, head).open();
   } else if (normed_token < count) {
-    const int column = head * kSize + norm_lane * 2 * NormValues::kPairs;
+    const int column = head * kSize + norm_lane * (kSize / kWarpSize);
     norm_inputs[normed_token][0][norm_lane] =
         load_at<uint2>(args.z, sequence.first + normed_token, column);
     norm_inputs[normed_token][1][norm_lane] =
@@ -67,9 +66,8 @@ __device__ __forceinline__ void step(const GdnArgs& args) {
 
 #pragma unroll 1
   for (int token = 0; token < count; ++token) {
-    const Bits16 value = reinterpret_cast<const Bits16*>(convolved[token][kValue])[team];
-    state.advance(LaneVector::load(staged[token][kKey], lane), from_bits<Fp16>(value),
-                  gates[token]);
+    const float value = reinterpret_cast<const float*>(convolved[token][kValue])[team];
+    state.advance(LaneVector::load(staged[token][kKey], lane), value, gates[token]);
     float output = state.dot(LaneVector::load(staged[token][kQuery], lane));
     if (sequence.has_drafts || token + 1 == count) {
       state.store(sequence.slot(sequence.has_drafts ? token : 0));
@@ -79,17 +77,19 @@ __device__ __forceinline__ void step(const GdnArgs& args) {
     for (int mask = 1; mask < kGdnRowLanes; mask *= 2) {
       output += __shfl_xor_sync(kAllLanes, output, mask);
     }
-    if (lane == 0) outputs[token][team] = to_bits<Fp16>(output);
+    if (lane == 0) outputs[token][team] = output;
   }
   if (thread == kStepThreads / 2) is_last_reader = earlier_readers == group - 1;
   __syncthreads();
 
   if (part == kValue || (part < kValue && is_last_reader)) channels.store_history();
-  if (normed_token >= count) return clear_padding(args, head * kSize, kSize);
-  const NormValues x = reinterpret_cast<const NormValues*>(outputs[normed_token])[norm_lane];
+  if (normed_token >= count) return clear_padding<Bits16>(args, head * kSize, kSize);
+  const float4 x = reinterpret_cast<const float4*>(outputs[normed_token])[norm_lane];
   const uint2 z = norm_inputs[normed_token][0][norm_lane],
               weight = norm_inputs[normed_token][1][norm_lane];
   const size_t row = size_t(sequence.first + normed_token) * args.heads + head;
-  static_cast<NormValues*>(args.out)[row * kWarpSize + norm_lane] = gated_norm_row<kSize>(
-      x, NormValues{z.x, z.y}, NormValues{weight.x, weight.y}, args.eps, args.silu);
+  unsigned normed[2];
+  gated_norm_row<2>({{x.x, x.y}, {x.z, x.w}}, {z.x, z.y}, {weight.x, weight.y}, args.eps, args.silu,
+                    normed);
+  static_cast<uint2*>(args.out)[row * kWarpSize + norm_lane] = {normed[0], normed[1]};
 }

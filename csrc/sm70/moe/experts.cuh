@@ -12,7 +12,10 @@ __device__ __forceinline__ PackedWeight expert_of(const StackedWeight& stack, in
   const PackedWeight& first = stack.first;
   return {static_cast<const char*>(first.codes) + expert * stack.code_bytes,
           static_cast<const char*>(first.group_scales) + expert * stack.scale_bytes,
-          first.row_scales + expert * first.rows, first.rows, first.groups};
+          first.row_scales + expert * first.rows,
+          first.rows,
+          first.groups,
+          first.scale_shift};
 }
 
 // out[pair] = up * silu(gate), with the bits of the gated one-token linear.

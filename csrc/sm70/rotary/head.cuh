@@ -16,8 +16,8 @@ class HeadNorm {
     if (lane < size / kUnitValues) weights_ = load_unit(weights, lane);
   }
 
-  __device__ __forceinline__ uint4 apply(const uint4& x) const {
-    const float squares = butterfly_sum<kWarpSize / 2>(add_dot<Fp16>(0.0f, x, x));
+  __device__ __forceinline__ uint4 apply(const uint4& x, float zero_or_nan = 0.0f) const {
+    const float squares = butterfly_sum<kWarpSize / 2>(add_dot<Fp16>(zero_or_nan, x, x));
     const float inverse_rms = rsqrt_approx(divide_full(squares, size_) + eps_);
     return make_unit<Fp16>([&](int i) {
       const float scaled = value_of<Fp16>(x, i) * inverse_rms;

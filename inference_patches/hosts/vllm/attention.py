@@ -123,7 +123,10 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
             )
         if attn_metadata is None:
             return self.rehearse(output)
-        self.attend(output, query, paged(layer, kv_cache), attn_metadata)
+        cache = paged(layer, kv_cache)
+        if cache.is_e4m3 and key is not None:  # a layer that shares another's cache has none
+            query = attention.with_overflow(query, key, value)
+        self.attend(output, query, cache, attn_metadata)
         return output
 
     def rehearse(self, output: torch.Tensor) -> torch.Tensor:

@@ -18,8 +18,9 @@ def host_norm(
     """The unfused route."""
     if not x.is_cuda:
         return gated_norm.reference(x, z, weight, eps, activation)
-    out: torch.Tensor = layernorm_guard.rmsnorm_fn(
-        x, weight, None, z=z, eps=eps, norm_before_gate=True, activation=activation
+    out = gated_norm.allocate(x, z)
+    layernorm_guard.layer_norm_fwd(
+        x, weight, None, eps, z=z, out=out, is_rms_norm=True, activation=activation
     )
     return out
 
@@ -47,7 +48,7 @@ routed_norm = library.define(
     "vllm_gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation, bool one_pass,"
     " bool keeps_order=False) -> Tensor",
     _run,
-    library.allocate_like_first,
+    gated_norm.allocate,
 )
 
 

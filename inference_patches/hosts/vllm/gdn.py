@@ -1,6 +1,7 @@
 """vLLM's GDN layer, with whichever of its projections, recurrence and norm the flags make ours."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ _HostLayer: Any = release.find("GDN layer")
 
 
 class RoutedGatedDeltaNet(_HostLayer):
-    """Each release's subclass adds its way of being called, `run` and `run_core`."""
+    """Each release's subclass adds its way of being called, and `run_core`."""
 
     norm: Any
     backend: Any = VoltaGdnBackend
@@ -120,38 +121,50 @@ class RoutedGatedDeltaNet(_HostLayer):
         elif arguments := self.core_arguments():
             tokens = gdn_core.Tokens(mixed_qkv, b.contiguous(), a.contiguous())
             gdn_core.advance_into(core_attn_out.flatten(1), tokens, *arguments)
+        else:
+            core_attn_out.zero_()
 
-    def norm_and_project(self, heads: torch.Tensor, z: torch.Tensor) -> Any:
-        normed = self.norm(heads.flatten(0, 1), z.reshape(-1, self.head_v_dim))
-        return self.out_proj(normed.view(heads.shape[0], -1))[0]
+    def _project_apart(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        """qkv, z, b and a, from the host's own linears."""
+        ba, _ = self.in_proj_ba(x)
+        if not hasattr(self, "in_proj_qkvz"):  # LoRA keeps z apart
+            return self.in_proj_qkv(x)[0], self.in_proj_z(x)[0], *self.split_ba(ba)
+        qkvz, _ = self.in_proj_qkvz(x)
+        if not self.gqa_interleaved_layout:
+            return qkvz[:, : self.qkv_width], qkvz[:, self.qkv_width :], *self.split_ba(ba)
+        *qkv, z, b, a = self.fix_query_key_value_ordering(qkvz, ba)
+        return torch.cat([part.flatten(1) for part in qkv], dim=1), z.flatten(1), b, a
 
-    def run_fused(self, x: torch.Tensor) -> Any:
+    def run(self, x: torch.Tensor) -> Any:
+        """In the place of the host's pass, which would narrow the readout before its norm."""
         if self.fused_step:
             return mixers.fused_gdn(self, x, None)[0]
-        weights = packed_weight(self.in_proj_qkvz), packed_weight(self.in_proj_ba)
-        qkv, z, b, a, zeros = gdn_projection.gdn_projection(x, *weights, self.qkv_width)
-        # Zeros, because the host's recurrence leaves the rows that pad a graph's batch unwritten.
-        heads = zeros.unflatten(1, (-1, self.head_v_dim))
-        self.run_core(qkv, b, a, heads)
-        return self.norm_and_project(heads, z)
+        if self.fused_projection:
+            weights = packed_weight(self.in_proj_qkvz), packed_weight(self.in_proj_ba)
+            qkv, z, b, a, readout = gdn_projection.gdn_projection(x, *weights, self.qkv_width)
+        else:
+            qkv, z, b, a = self._project_apart(x)
+        if self.has_our_core:
+            readout = z.new_empty(z.shape, dtype=torch.float32)
+        elif not self.fused_projection:
+            # The host's recurrence leaves the rows that pad a graph's batch unwritten.
+            readout = z.new_zeros(z.shape)
+        self.run_core(qkv, b, a, readout.unflatten(1, (-1, self.head_v_dim)))
+        normed = self.norm(*(t.reshape(-1, self.head_v_dim).contiguous() for t in (readout, z)))
+        return self.out_proj(normed.view(z.shape).to(z.dtype))[0]
 
 
 class WritingGatedDeltaNet(RoutedGatedDeltaNet):
     """As vLLM 0.19 calls it."""
 
     def forward(self, hidden_states: torch.Tensor, output: torch.Tensor) -> None:
-        if self.fused_projection:
-            output[: hidden_states.shape[0]] = self.run_fused(hidden_states)
-        else:
-            super().forward(hidden_states, output)
+        output[: hidden_states.shape[0]] = self.run(hidden_states)
+
+    def split_ba(self, ba: torch.Tensor) -> list[torch.Tensor]:
+        return [part.contiguous() for part in ba.chunk(2, dim=1)]
 
     def run_core(self, *tensors: torch.Tensor) -> None:
         torch.ops.vllm.gdn_attention_core(*tensors, self.prefix)
-
-    def run(self, x: torch.Tensor) -> torch.Tensor:
-        out = torch.empty_like(x)
-        self(x, out)
-        return out
 
 
 @functools.cache

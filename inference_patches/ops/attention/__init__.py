@@ -2,7 +2,7 @@
 
 import torch
 
-from inference_patches.ops.attention.cache import PagedCache, gather_into, write
+from inference_patches.ops.attention.cache import PagedCache, gather_into, with_overflow, write
 from inference_patches.ops.attention.decode import Batch, decode_into
 from inference_patches.ops.attention.prefill import prefill_into, prefill_scratch_bytes
 from inference_patches.runtime import devices, workspace
@@ -14,6 +14,7 @@ __all__ = [
     "gather_into",
     "prefill_into",
     "prefill_scratch_bytes",
+    "with_overflow",
     "write",
 ]
 

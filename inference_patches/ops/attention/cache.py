@@ -43,6 +43,12 @@ def write(cache: PagedCache, keys: torch.Tensor, values: torch.Tensor, slots: to
     cache.values[slots // cache.block_size, :, slots % cache.block_size] = new
 
 
+def with_overflow(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The queries, NaN where their own key or value is not finite, which E4M3 would hide."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    return torch.addcmul(grouped, keys[:, :, None] * 0, values[:, :, None]).flatten(1, 2)
+
+
 def read(cache: PagedCache, table: torch.Tensor, first: int, tokens: int) -> torch.Tensor:
     """The reference: FP32 [K or V, token, KV head, head size]."""
     positions = torch.arange(first, first + tokens, device=table.device)

@@ -1,6 +1,7 @@
 """A GDN layer between its projections, for prefill, decode and drafts alike.
 
 The fused step has the bits of the convolution, the recurrence and the gated norm, one by one.
+What passes between those three is FP32, since a norm follows that takes any magnitude.
 """
 
 import functools
@@ -68,7 +69,7 @@ def advance_into(
     out: torch.Tensor, tokens: Tokens, batch: Batch, cache: Cache, layer: Layer
 ) -> None:
     """The convolution, and then the recurrence."""
-    convolved = tokens.qkv.new_empty(tokens.qkv.shape)
+    convolved = tokens.qkv.new_empty(tokens.qkv.shape, dtype=torch.float32)
     convolve_into(convolved, tokens.qkv, batch, cache, layer)
     recur_into(out, tokens._replace(qkv=convolved), batch, cache, layer)
 
@@ -76,7 +77,7 @@ def advance_into(
 def unfused_step_into(
     out: torch.Tensor, tokens: Tokens, norm: OutputNorm, batch: Batch, cache: Cache, layer: Layer
 ) -> None:
-    heads = torch.empty_like(out)
+    heads = torch.empty_like(out, dtype=torch.float32)
     advance_into(heads, tokens, batch, cache, layer)
     rows = (t.view(-1, len(norm.weight)) for t in (out, heads, devices.aligned(norm.z)))
     gated_norm.norm_into(next(rows), next(rows), next(rows), *norm[1:])

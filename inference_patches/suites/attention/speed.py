@@ -50,9 +50,10 @@ def _attention_row(
 
 def _gdn_row(device: torch.device) -> dict[str, Any]:
     tokens, norm, batch, cache, layer = gdn_sample([_CHUNK], device)
-    out = norm.z.new_empty(norm.z.shape)
+    out = norm.z.new_empty(norm.z.shape, dtype=torch.float32)
+    convolved = tokens._replace(qkv=tokens.qkv.float())
     contenders: dict[str, Callable[[], timing.Call]] = {
-        "ours": lambda: partial(gdn_core.recur_into, out, tokens, batch, cache, layer)
+        "ours": lambda: partial(gdn_core.recur_into, out, convolved, batch, cache, layer)
     }
     if _has_peer():
         contenders["triton"] = lambda: peers.volta_triton_gdn_prefill(tokens, cache.states)

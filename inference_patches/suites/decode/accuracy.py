@@ -70,7 +70,7 @@ def _check_linears(format: str, device: torch.device) -> Iterator[Check]:
 
 
 def _exact_gdn(inputs: samples.GdnSample, convolved: torch.Tensor) -> list[torch.Tensor]:
-    """The convolution, and the recurrence on the rounded `convolved`."""
+    """The convolution, and the recurrence on `convolved`."""
     (qkv, b, a), _, batch, cache, layer = inputs
     size, heads = gdn_core.KEY_SIZE, b.shape[1]
     both, values = convolved.double().unflatten(1, (-1, size)).tensor_split([-heads], dim=1)
@@ -97,12 +97,14 @@ def _check_gdn(device: torch.device) -> Iterator[Check]:
     inputs = samples.gdn_sample([1, 15, 16, 17, 70], device)
     own = inputs.with_own_cache()
     tokens, norm, state = own.tokens, own.norm, own[2:]
-    convolved, heads = (GuardedOutput(len(t), t.shape[1], device) for t in (tokens.qkv, norm.z))
+    convolved, heads = (
+        GuardedOutput(len(t), t.shape[1], device, torch.float32) for t in (tokens.qkv, norm.z)
+    )
     gdn_core.convolve_into(convolved.target(), tokens.qkv, *state)
     gdn_core.recur_into(heads.target(), tokens._replace(qkv=convolved.target()), *state)
     exact = _exact_gdn(inputs, convolved.target())
-    yield close_to_fp64("GDN convolution", convolved.result(), exact[0], _ONE_ROUNDING)
-    yield close_to_fp64("GDN recurrence", heads.result(), exact[1], _ONE_ROUNDING)
+    yield close_to_fp64("GDN convolution", convolved.result().half(), exact[0], _ONE_ROUNDING)
+    yield close_to_fp64("GDN recurrence", heads.result().half(), exact[1], _ONE_ROUNDING)
 
     for drafts, sequences in ((0, 1), (0, 9), (3, 4)):
         inputs = samples.gdn_sample([1 + drafts] * sequences, device, drafts)

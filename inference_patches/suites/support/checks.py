@@ -15,11 +15,13 @@ class Check(NamedTuple):
 
 
 class GuardedOutput:
-    """An FP16 output full of NaN, between guards that are NaN too."""
+    """An output full of NaN, between guards that are NaN too."""
 
-    def __init__(self, rows: int, columns: int, device: torch.device) -> None:
+    def __init__(
+        self, rows: int, columns: int, device: torch.device, dtype: torch.dtype = torch.float16
+    ) -> None:
         size = rows * columns + 2 * _GUARD
-        self._buffer = torch.full((size,), torch.nan, dtype=torch.float16, device=device)
+        self._buffer = torch.full((size,), torch.nan, dtype=dtype, device=device)
         self._values = self._buffer[_GUARD:-_GUARD].view(rows, columns)
 
     def target(self) -> torch.Tensor:

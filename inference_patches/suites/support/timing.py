@@ -54,7 +54,8 @@ def microseconds_per_call(make_call: Callable[[], Call], weight_bytes: int) -> f
     """`make_call` returns a call on a fresh copy of the weights."""
     copies = min(_MAX_CALLS, max(2, round(_ROTATION_BYTES / weight_bytes)))
     calls = [make_call() for _ in range(copies)]
-    calls[0]()  # whatever compiles or allocates does so outside the capture
+    for call in calls:  # whatever compiles, allocates or reads back does so outside the capture
+        call()
     return microseconds_per_replay(capture(*calls).replay) / copies
 
 

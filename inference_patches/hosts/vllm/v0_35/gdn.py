@@ -52,8 +52,7 @@ class ReturningGatedDeltaNet(gdn.RoutedGatedDeltaNet):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # The first would bypass the norm's module, and the second share our workspace.
-        self._fused_gdn_gated_rms_norm = self._ba_stream = None
+        self._fused_gdn_gated_rms_norm = None  # it would bypass the norm's module
 
     def core_refusal(self) -> str | None:
         if self.beta_scale != 1 or self.use_replayssm:
@@ -64,19 +63,11 @@ class ReturningGatedDeltaNet(gdn.RoutedGatedDeltaNet):
         """Our recurrence leaves a state at the end of a step alone."""
         return None if self.has_our_core else super().get_cache_checkpoint_alignment()
 
-    def _output_projection(self, core_attn_out: torch.Tensor, z: torch.Tensor) -> Any:
-        return self.norm_and_project(core_attn_out, z)
-
     def forward_cuda(self, hidden_states: torch.Tensor, qkvz_input: Any = None) -> Any:
-        if self.fused_projection:
-            return self.run_fused(hidden_states)
-        return super().forward_cuda(hidden_states)
+        return self.run(hidden_states)
 
     def run_core(self, *tensors: torch.Tensor) -> None:
         self._forward_core(*tensors)
-
-    def run(self, x: torch.Tensor) -> Any:
-        return self.forward_cuda(x)
 
 
 @functools.cache
