@@ -6,6 +6,7 @@ from pathlib import Path
 from prepare_host import prepare  # type: ignore[import-not-found]
 
 from inference_patches.checkpoints import files
+from inference_patches.checkpoints.selection import Selection
 from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import NEWER_VERSION, release
 from inference_patches.hosts.vllm.arguments import given_options, split_model
@@ -16,7 +17,9 @@ def needs_the_newer(words: list[str]) -> bool:
     if model is None or not files.is_readable(model := str(Path(model).expanduser())):
         return False
     try:
-        checkpoint = files.read(model, given_options(arguments).get("--revision"), weights=False)
+        checkpoint = files.read(
+            model, given_options(arguments).get("--revision"), Selection(weights=False)
+        )
     except SetupError:  # `serve` explains it
         return False
     return release.is_newer_only(checkpoint.config)

@@ -1,6 +1,5 @@
-"""What a checkpoint's quantization_config says about each linear."""
+"""What a checkpoint's quantization_config says. It counts only where the tensors cannot tell."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,12 +16,16 @@ Declared = Scheme | str  # a string describes a scheme that is not ours
 
 # vLLM 0.19.1 has V100 kernels of its own for these.
 HOST_METHODS = ("gptq", "auto-round", "bitsandbytes", "gguf")
-WHAT_WORKS = (
-    "These work: 16-bit weights; GPTQ; and in dense models and Qwen3.5-style mixtures FP8 "
-    "(tensor, channel or 128 x 128 scales) and NVFP4, as compressed-tensors, ModelOpt or `fp8` "
-    "checkpoints."
-)
+_UNQUANTIZED = "16-bit"
 _EVERYTHING = Patterns(["*"])
+
+
+def no_kernel(finding: str) -> CheckpointError:
+    return CheckpointError(
+        f"{finding}, which has no kernel for a V100. These work: 16-bit weights; GPTQ; and in "
+        "dense models and Qwen3.5-style mixtures FP8 (tensor, channel or 128 x 128 scales) and "
+        "NVFP4, as compressed-tensors, ModelOpt or `fp8` checkpoints."
+    )
 
 
 @dataclass
@@ -31,33 +34,44 @@ class Declaration:
     targets: list[tuple[Patterns, Declared]] = field(default_factory=list)  # the first match wins
     ignored: Patterns = field(default_factory=lambda: Patterns([]))
     has_kv_scheme: bool = False
+    foreign: str | None = None  # makes every quantised layer not ours, whatever its tensors
+    other_blocks: list[list[int]] = field(default_factory=list)  # of FP8, than 128 x 128
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.method != _UNQUANTIZED
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its quantised layers are ours to run."""
+        return self.is_quantized and not self.foreign
 
     def scheme(self, module: str) -> Declared | None:
         if self.ignored.match(module):
             return None
-        return next((scheme for targets, scheme in self.targets if targets.match(module)), None)
+        found = next((scheme for targets, scheme in self.targets if targets.match(module)), None)
+        return found and (self.foreign or found)
 
-    def foreign_schemes(self) -> list[str]:
-        return sorted({scheme for _, scheme in self.targets if isinstance(scheme, str)})
-
-    def require_volta_kernels(self) -> None:
-        if self.method not in HOST_METHODS and (foreign := self.foreign_schemes()):
-            raise CheckpointError(
-                f"The checkpoint is {' and '.join(foreign)}, which has no kernel for a V100. "
-                + WHAT_WORKS
-            )
+    def require_volta_kernels(self, has_tensors: bool) -> None:
+        declared = [] if has_tensors else [s for _, s in self.targets if isinstance(s, str)]
+        if self.method not in HOST_METHODS and (self.foreign or declared):
+            raise no_kernel(f"The checkpoint is {self.foreign or declared[0]}")
 
 
-def _compressed_scheme(weights: Json, config: Json) -> Declared:
+def _block(weights: Json) -> list[int] | None:
+    block = weights.get("block_structure") or weights.get("weight_block_size")
+    sizes = block.split("x") if isinstance(block, str) else block  # as older releases wrote it
+    return [int(size) for size in sizes] if sizes else None
+
+
+def _other_blocks(blocks: list[list[int] | None]) -> list[list[int]]:
+    return [block for block in blocks if block and min(block) > 0 and block != [BLOCK, BLOCK]]
+
+
+def _compressed_scheme(weights: Json) -> Declared:
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
-    group, block = weights.get("group_size"), weights.get("block_structure")
+    group, block = weights.get("group_size"), _block(weights)
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(group, "group")
-    if isinstance(block, str):  # as older releases wrote it
-        block = [int(size) for size in block.split("x")]
-    if config.get("transform_config"):
-        return "compressed-tensors with transforms"
-    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        return "sparse compressed-tensors"
     if kind == "float" and weights.get("symmetric", True):
         if (bits, strategy, group) == (4, "tensor_group", GROUP):
             return schemes.NVFP4
@@ -69,14 +83,26 @@ def _compressed_scheme(weights: Json, config: Json) -> Declared:
 
 
 def _compressed_tensors(config: Json) -> Declaration:
-    named, by_class = [], []
-    for group in (config.get("config_groups") or {}).values():
-        if group.get("weights"):
-            scheme = _compressed_scheme(group["weights"], config)
-            named.append((Patterns(group["targets"]), scheme))
-            by_class += [(_EVERYTHING, scheme)] * ("Linear" in group["targets"])
-    ignored, kv_scheme = Patterns(config.get("ignore") or []), config.get("kv_cache_scheme")
-    return Declaration("compressed-tensors", named + by_class, ignored, bool(kv_scheme))
+    groups = [g for g in (config.get("config_groups") or {}).values() if g.get("weights")]
+    named = [
+        (Patterns(g["targets"], parents=False), _compressed_scheme(g["weights"])) for g in groups
+    ]
+    by_class = [
+        (_EVERYTHING, _compressed_scheme(g["weights"])) for g in groups if "Linear" in g["targets"]
+    ]
+    foreign = None
+    if config.get("transform_config"):
+        foreign = "compressed-tensors with transforms"
+    elif (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        foreign = "sparse compressed-tensors"
+    return Declaration(
+        "compressed-tensors",
+        named + by_class,
+        Patterns(config.get("ignore") or [], parents=False),
+        bool(config.get("kv_cache_scheme")),
+        foreign,
+        _other_blocks([_block(group["weights"]) for group in groups]),
+    )
 
 
 def _modelopt_scheme(algorithm: str, group: int | None) -> Declared:
@@ -87,6 +113,7 @@ def _modelopt_scheme(algorithm: str, group: int | None) -> Declared:
         "FP8": schemes.FP8_TENSOR,
         "FP8_PER_CHANNEL_PER_TOKEN": schemes.FP8_CHANNEL,
         "FP8_PB_WO": schemes.FP8_BLOCK,
+        "FP8_BLOCK_SCALES": schemes.OFFICIAL_FP8_BLOCK,
     }.get(algorithm, f"ModelOpt {algorithm}")
 
 
@@ -96,42 +123,48 @@ def _modelopt(config: Json) -> Declaration:
     def kind(entry: Json) -> tuple[str, int | None]:
         return entry["quant_algo"].upper(), entry.get("group_size")
 
-    modules = defaultdict(list)
-    if kind(settings)[0] != "MIXED_PRECISION":
-        modules[kind(settings)].append("*")
-    else:
+    modules, foreign = defaultdict(list), None
+    if kind(settings)[0] == "MIXED_PRECISION":
         for module, entry in settings["quantized_layers"].items():
             modules[kind(entry)].append(module)
+    else:
+        modules[kind(settings)].append("*")
+        # vLLM chooses its class by the algorithm, so no layer of another one would reach us.
+        scheme = _modelopt_scheme(kind(settings)[0], GROUP)
+        foreign = scheme if isinstance(scheme, str) else None
     return Declaration(
         "modelopt",
         [(Patterns(names), _modelopt_scheme(*each)) for each, names in modules.items()],
         Patterns(settings.get("exclude_modules") or settings.get("ignore") or []),
         bool(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")),
+        foreign,
     )
 
 
 def _official_fp8(config: Json) -> Declaration:
     scheme: Declared = schemes.FP8_TENSOR
-    if block := config.get("weight_block_size"):
-        is_ours = list(block) == [BLOCK, BLOCK]
-        scheme = schemes.OFFICIAL_FP8_BLOCK if is_ours else f"fp8 in blocks of {block}"
-    ignored = config.get("ignored_layers") or config.get("modules_to_not_convert") or []
-    return Declaration("fp8", [(_EVERYTHING, scheme)], Patterns(ignored))
+    if block := _block(config):
+        scheme = (
+            schemes.OFFICIAL_FP8_BLOCK if block == [BLOCK, BLOCK] else f"FP8 in blocks of {block}"
+        )
+    ignored = Patterns(config.get("ignored_layers") or config.get("modules_to_not_convert") or [])
+    return Declaration("fp8", [(_EVERYTHING, scheme)], ignored, other_blocks=_other_blocks([block]))
 
 
 def read(config: Json | None) -> Declaration:
     """From a quantization_config, or the whole of hf_quant_config.json."""
     if not config:
-        return Declaration("16-bit")
+        return Declaration(_UNQUANTIZED)
     try:
         method = config.get("quant_method", "").lower().replace("_tensors", "-tensors")
         if method.startswith("modelopt") or (not method and "quantization" in config):
             return _modelopt(config)
         if method in ("compressed-tensors", "fp8"):
             return _official_fp8(config) if method == "fp8" else _compressed_tensors(config)
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"The quantization_config in config.json or hf_quant_config.json is malformed "
             f"({error!r}). Download the file again."
         ) from error
-    return Declaration(method, [(_EVERYTHING, method or "quantised with no quant_method")])
+    foreign = method or "quantised with no quant_method"
+    return Declaration(method, [(_EVERYTHING, foreign)], foreign=foreign)

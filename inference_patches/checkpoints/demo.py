@@ -20,7 +20,7 @@ def _write(kind: str, folder: Path) -> None:
 
 def demo_checkpoint(kind: str) -> Path:
     # Named after the code that writes it, so that an upgrade never serves a stale one.
-    code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.*")))
     cache = user_cache_path("inference-patches", ensure_exists=True)
     folder = cache / f"demo-{kind}-{hashlib.sha256(code).hexdigest()[:8]}"
     if not folder.exists():

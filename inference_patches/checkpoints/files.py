@@ -1,133 +1,44 @@
-"""Reads a checkpoint's JSON files and tensor headers, and names a broken download."""
+"""Reads a checkpoint's config and tensor headers, from a folder or the hub."""
 
 import contextlib
-import json
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from inference_patches.checkpoints import declaration
+from inference_patches.checkpoints import companions, declaration, documents, shards
+from inference_patches.checkpoints.selection import Selection
+from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError
 
-# As --load-format names them.
-SAFETENSORS_LOADERS = ("auto", "hf", "safetensors", "fastsafetensors")
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
-_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
-    _INDEX,
-    "config.json",
-    "hf_quant_config.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-]
-_LFS_POINTER = b"version https://git-lfs"
-_DTYPES = {
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
+_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.gguf")
+_SMALL_FILES = [shards.INDEX, "config.json", "hf_quant_config.json", *companions.FILES]
 
 
 class NotOnHub(CheckpointError):
     pass
 
 
-class Header(NamedTuple):
-    dtype: torch.dtype
-    shape: list[int]
-
-    @classmethod
-    def parse(cls, dtype: str, shape: list[int]) -> "Header":
-        return cls(_DTYPES.get(dtype, torch.bits8), shape)
-
-    @property
-    def holds_codes(self) -> bool:
-        return self.dtype.itemsize == 1
-
-    @property
-    def values(self) -> int:
-        return math.prod(self.shape)
-
-
 @dataclass
 class Checkpoint:
+    folder: Path  # for a hub name, the cache's, which may hold only the small files
     config: dict[str, Any]
     declaration: declaration.Declaration
     headers: dict[str, Header]  # empty if the weights are not safetensors, or were not asked for
-    chat_template: str
 
     @property
     def text_config(self) -> dict[str, Any]:
         return dict(self.config.get("text_config") or self.config)
 
     @property
+    def has_gdn_layers(self) -> bool:
+        return "linear_num_key_heads" in self.text_config
+
+    @property
     def head_size(self) -> int:
         text = self.text_config
         return int(text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"])
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8")  # strictly, as transformers will
-    except (OSError, ValueError) as error:
-        raise _unreadable(file, error) from error
-
-
-def _unreadable(file: Path, error: Exception) -> CheckpointError:
-    return CheckpointError(f"{file} cannot be read: {error}. Mend it or download it again.")
-
-
-def _read_object(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        document = json.loads(_read_text(file)) if file.exists() else {}
-    except ValueError as error:
-        raise _unreadable(file, error) from error
-    if not isinstance(document, dict):
-        raise CheckpointError(f"{file} holds no JSON object. Download it again.")
-    return document
-
-
-def _read_shard(shard: Path) -> dict[str, Header]:
-    from safetensors import SafetensorError, safe_open  # comes with vLLM
-
-    try:
-        with shard.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(
-                    f"{shard} is a Git LFS pointer, not weights. Run `git lfs pull` there."
-                )
-        with safe_open(shard, "pt") as opened:  # compares the header with the file's size
-            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-            return {name: Header.parse(s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-    except FileNotFoundError:
-        raise CheckpointError(f"{shard} is missing. Download it again.") from None
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"{shard} is cut short or unreadable ({error}). Download it again."
-        ) from error
-
-
-def _shards(folder: Path) -> list[Path]:
-    """With an index, only the files that it lists: vLLM loads no others."""
-    if not (folder / _INDEX).exists():
-        return sorted(folder.glob("*.safetensors"))
-    weight_map = _read_object(folder / _INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise CheckpointError(f"{folder / _INDEX} has no weight_map. Download it again.")
-    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
 
 
 @contextlib.contextmanager
@@ -146,37 +57,40 @@ def hub(model: str) -> Iterator[Any]:
 
 
 def is_local(model: str) -> bool:
-    return Path(model).exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1
+    return os.path.exists(model) or model.startswith(("/", ".", "~")) or model.count("/") > 1
 
 
 def is_readable(model: str) -> bool:
     """False for what only vLLM opens: a GGUF file, a URL, `name:quantisation`, ModelScope."""
-    if Path(model).exists():
-        return Path(model).is_dir()
+    if os.path.exists(model):
+        return os.path.isdir(model)
     return ":" not in model and os.environ.get("VLLM_USE_MODELSCOPE", "").lower() != "true"
 
 
 def _folder(model: str, revision: str | None) -> Path:
-    """For a hub name, the cache's folder, with at least the small files in it."""
     if is_local(model):
         return Path(model)
     with hub(model) as client, client.utils.disable_progress_bars():
         return Path(client.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
 
 
-def read_headers(model: str, revision: str | None) -> dict[str, Header]:
-    return _headers(_folder(model, revision), model, revision)
-
-
-def _headers(folder: Path, model: str, revision: str | None) -> dict[str, Header]:
-    shards = _shards(folder)
-    if is_local(model) or (shards and all(shard.exists() for shard in shards)):
-        return {name: header for shard in shards for name, header in _read_shard(shard).items()}
+def _headers_on_hub(model: str, revision: str | None) -> dict[str, Header]:
     with hub(model) as client, contextlib.suppress(client.errors.NotASafetensorsRepoError):
-        files = client.get_safetensors_metadata(model, revision=revision).files_metadata.values()
-        tensors = {name: info for file in files for name, info in file.tensors.items()}
-        return {name: Header.parse(info.dtype, info.shape) for name, info in tensors.items()}
+        listed = client.get_safetensors_metadata(model, revision=revision)
+        return {
+            name: Header.parse(info.dtype, info.shape)
+            for file, stored in listed.files_metadata.items()
+            for name, info in stored.tensors.items()
+            if listed.weight_map.get(name, file) == file
+        }
     return {}
+
+
+def _headers_on_disk(folder: Path, selection: Selection) -> dict[str, Header]:
+    found = shards.read(folder, selection.loads)
+    if not found and not any(file for pattern in _OTHER_WEIGHTS for file in folder.glob(pattern)):
+        raise CheckpointError(f"{folder / 'model.safetensors'} is missing. Download it again.")
+    return {name: shard.headers[name] for shard in found for name in shard.taken}
 
 
 def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
@@ -187,27 +101,43 @@ def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
     # Older ModelOpt releases keep their settings, or just the map of layers, in a file.
     is_mixed = isinstance(declared, dict) and declared.get("quant_algo") == "MIXED_PRECISION"
     if not declared or (is_mixed and "quantized_layers" not in declared):
-        return _read_object(folder / "hf_quant_config.json") or declared
+        return documents.read_object(folder / "hf_quant_config.json") or declared
     return declared
 
 
-def _chat_template(folder: Path) -> str:
-    if (file := folder / "chat_template.jinja").exists():
-        return _read_text(file)
-    return str(_read_object(folder / "tokenizer_config.json").get("chat_template", ""))
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As in vLLM, a nested config is updated, and any other value replaced."""
+    nested = ("text_config", "vision_config")
+    return config | {
+        key: config[key] | value if key in nested and key in config else value
+        for key, value in overrides.items()
+    }
 
 
-def read(model: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
+def read(model: str, revision: str | None = None, selection: Selection | None = None) -> Checkpoint:
     """A folder, or a hub name, of which only the small files and the headers are fetched."""
-    folder = _folder(model, revision)
-    if not (folder / "config.json").is_file():
+    folder, selection = _folder(model, revision), selection or Selection()
+    try:
+        listed = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        listed = []
+    except OSError as error:
+        raise CheckpointError(
+            f"{folder} cannot be read: {error.strerror}. Give this user access to it."
+        ) from error
+    if "config.json" not in listed:
         raise CheckpointError(f"{model} is not a checkpoint folder: it has no config.json.")
-    config = _read_object(folder / "config.json")
+    documents.require_content(folder / "config.json")
+    config = _overridden(documents.read_object(folder / "config.json"), selection.overrides)
     if not config.keys() & {"architectures", "model_type"}:
         raise CheckpointError(f"{folder / 'config.json'} names no model. Download it again.")
-    headers = _headers(folder, model, revision) if weights else {}
-    has_weight_files = any(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
-    if weights and is_local(model) and not has_weight_files:
-        raise CheckpointError(f"{folder / 'model.safetensors'} is missing. Download it again.")
-    declared = declaration.read(_quantization_config(folder, config))
-    return Checkpoint(config, declared, headers, _chat_template(folder))
+
+    if not selection.weights:
+        headers = {}
+    elif is_local(model) or shards.are_downloaded(folder):
+        headers = _headers_on_disk(folder, selection)
+    else:
+        headers = _headers_on_hub(model, revision)
+    return Checkpoint(
+        folder, config, declaration.read(_quantization_config(folder, config)), headers
+    )

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from inference_patches.checkpoints import names
-from inference_patches.checkpoints.files import Checkpoint, Header
+from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.shards import Header
 from inference_patches.formats import packed
 from inference_patches.formats.schemes import Scheme
 
@@ -45,7 +46,7 @@ def is_known(checkpoint: Checkpoint) -> bool:
 
 def _loaded_bytes(scheme: object, parts: Mapping[str, Header]) -> int:
     if isinstance(scheme, Scheme):
-        rows, inputs = scheme.matrix_shape({name: part.shape for name, part in parts.items()})
+        rows, inputs = scheme.matrix_shape(parts)
         return rows * (sum(packed.line_bytes(scheme.format, inputs)) + 16) // packed.QUAD
     return sum(
         part.values * (2 if part.dtype == torch.float32 else part.dtype.itemsize)
@@ -71,11 +72,10 @@ def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
     text = checkpoint.text_config
     kv_heads = text.get("num_key_value_heads") or text["num_attention_heads"]
     head = checkpoint.head_size
-    is_tied = checkpoint.config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
 
     text_bytes, vision_bytes, table_bytes = _rope_table_bytes(text, head), 0, 0
     for module, parts in layout.modules.items():
-        if names.is_draft(module) or (is_tied and module.endswith("lm_head")):
+        if names.is_draft(module):
             continue
         if ".ngram_embedding" in module:
             table_bytes += _loaded_bytes(None, parts) // ranks

@@ -1,16 +1,27 @@
-"""The scheme of each linear: what the config declares, held against the tensors that are there."""
+"""The scheme of each linear, from the dtypes, shapes and suffixes of its stored tensors."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from inference_patches.checkpoints import names
-from inference_patches.checkpoints.declaration import WHAT_WORKS, Declaration, Declared
-from inference_patches.checkpoints.files import Header
+from inference_patches.checkpoints.declaration import Declaration, Declared, no_kernel
+from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError
+from inference_patches.formats import schemes
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 
-_HARMLESS_PARTS = {"bias", "output_scale", "k_scale", "v_scale", *ACTIVATION_SCALES}
+Parts = Mapping[str, Header]  # by the last word of the tensor's name
+
+_CACHE_SCALES = {
+    f"{of}_{kind}" for of in ("q", "k", "v", "prob") for kind in ("scale", "zero_point")
+}
+_UNUSED_PARTS = {"output_scale", *_CACHE_SCALES, *ACTIVATION_SCALES}
+# Neither vLLM nor we can load these from codes.
+_ALWAYS_16_BIT = re.compile(r"embed_tokens$|pos_embed$|mlp\.gate$|_expert_gate$|hyper_connection")
+_TABLE_SHARD = re.compile(r"(.*ngram_embedding)\.shard_\d+")
+_SINGLE_EXPERT = re.compile(r"(.*\.mlp\.experts)\.\d+\.(gate|up|down)_proj")
 
 
 def scheme_name(scheme: Declared | None) -> str:
@@ -19,9 +30,19 @@ def scheme_name(scheme: Declared | None) -> str:
 
 def undeclared_codes(module: str, dtype: object) -> CheckpointError:
     return CheckpointError(
-        f"The checkpoint holds {dtype} codes for {module}, which its quantization_config does "
-        "not declare quantised. Correct its ignore list."
+        f"The checkpoint holds {dtype} codes for {module}, which its config.json does not declare "
+        "quantised. Check that config.json and the weights are of the same checkpoint."
     )
+
+
+def _is_16_bit(parts: Parts) -> bool:
+    has_scales = any(name.startswith(("weight_", "scales", "qweight")) for name in parts)
+    return not has_scales and not any(header.holds_codes for header in parts.values())
+
+
+def _likeness(scheme: Scheme, parts: Parts) -> tuple[int, int]:
+    shared = parts.keys() & scheme.parts
+    return sum(scheme.parts[name].takes(parts[name].dtype) for name in shared), len(shared)
 
 
 class Layout:
@@ -35,75 +56,138 @@ class Layout:
             module, _, part = name.rpartition(".")
             self.modules[module][part] = header
         self._stored_names = {names.bare(module): module for module in self.modules}
-        self._declared: dict[str, Declared | None] = {}  # a mixture has tens of thousands
+        self._fitting: dict[object, list[Scheme]] = {}  # a mixture has tens of thousands alike
 
     def _as_stored(self, module: str) -> str:
+        if module in self.modules:
+            return module
         module = names.with_draft_from_zero(module, self._layers)
         return self._stored_names.get(names.bare(module), module)
 
     def holds(self, module: str) -> bool:
         return self._as_stored(module) in self.modules
 
+    def parts(self, module: str) -> Parts:
+        return self.modules.get(self._as_stored(module), {})
+
+    def _schemes_that_fit(self, parts: Parts) -> list[Scheme]:
+        key = tuple((name, header.dtype, *header.shape) for name, header in parts.items())
+        if key not in self._fitting:
+            self._fitting[key] = [each for each in schemes.ALL if not each.misfit("", parts)]
+        return self._fitting[key]
+
+    def _other_block(self, scheme: Scheme, parts: Parts) -> str | None:
+        """The scales' shape cannot tell blocks of 128 from those of a size near it."""
+        size, scales = scheme.matrix_shape(parts), parts[list(scheme.parts)[-1]]
+        for block in self.declaration.other_blocks:
+            if scales.values == math.prod(-(-n // b) for n, b in zip(size, block, strict=False)):
+                return f"FP8 in blocks of {block}"
+        return None
+
+    def _candidates(self, module: str) -> list[Declared | None]:
+        """In a small matrix, one scale may be a tensor's, a channel's or a block's alike."""
+        module = self._as_stored(module)
+        if not (parts := self.modules.get(module)):
+            return [self.declaration.scheme(module)]
+        if _is_16_bit(parts):
+            return [None]
+        if self.declaration.foreign:
+            return [self.declaration.foreign]
+        if fitting := self._schemes_that_fit(parts):
+            is_block = fitting[0].format == "fp8_block"
+            other = is_block and self._other_block(fitting[0], parts)
+            return [other] if other else list(fitting)
+        # Another kind of quantisation, if the config says so, or else a damaged one of ours.
+        declared = self.declaration.scheme(module)
+        if isinstance(declared, str):
+            return [declared]
+        nearest = max(schemes.ALL, key=lambda each: (*_likeness(each, parts), each == declared))
+        return [nearest]
+
     def scheme(self, module: str) -> Declared | None:
         """`module` may be spelt as the checkpoint or as vLLM spells it."""
-        module = self._as_stored(module)
-        if parts := self.modules.get(module):
-            # Configs leave many 16-bit layers unlisted, such as a draft's or a vision tower's.
-            has_scales = any(name.startswith(("weight_", "scales")) for name in parts)
-            if not has_scales and not any(header.holds_codes for header in parts.values()):
-                return None
-        if module not in self._declared:
-            self._declared[module] = self.declaration.scheme(module)
-        return self._declared[module]
+        return self._candidates(module)[0]
 
     def shared_scheme(self, modules: Iterable[str]) -> Declared | None:
         """Of modules that run as one layer."""
-        first, *others = (found := {module: self.scheme(module) for module in modules}).values()
-        if any(scheme != first for scheme in others):
-            listed = ", ".join(f"{name} is {scheme_name(scheme)}" for name, scheme in found.items())
-            raise CheckpointError(
-                f"vLLM runs these as one layer, so they need one format: {listed}."
-            )
-        return first
-
-    def refuse_foreign_experts(self, has_gdn_layers: bool) -> None:
-        """Ours stand for the experts of Qwen's GDN models, if each is stored by itself."""
-        for module in self.modules:
-            if ".experts" in module and (scheme := self.scheme(module)):
-                is_single = re.search(r"\.mlp\.experts\.\d+\.(gate|up|down)_proj$", module)
-                if not (has_gdn_layers and is_single and isinstance(scheme, Scheme)):
-                    raise CheckpointError(
-                        "The checkpoint is a quantised mixture of experts of a kind that has no "
-                        f"kernel for a V100 ({module}). {WHAT_WORKS}"
-                    )
+        (first, shared), *others = ((module, self._candidates(module)) for module in modules)
+        for module, candidates in others:
+            if not (common := [scheme for scheme in shared if scheme in candidates]):
+                raise CheckpointError(
+                    f"vLLM runs these as one layer, so they need one format: {first} is "
+                    f"{scheme_name(shared[0])}, and {module} is {scheme_name(candidates[0])}."
+                )
+            shared = common
+        return shared[0]
 
     def linears(self) -> dict[str, list[str]]:
         """The stored modules of each linear layer, by its fused name."""
         layers = defaultdict(list)
         for module, parts in self.modules.items():
             is_matrix = any("weight" in name and len(h.shape) == 2 for name, h in parts.items())
-            if is_matrix and "embed" not in module:
+            if is_matrix and "embed" not in module.replace("fc_embedding", ""):
                 layers[names.fused(module)].append(module)
         return layers
 
-    def check(self) -> None:
-        """Raise at the first linear whose tensors are not what the config declares."""
-        for modules in self.linears().values():
-            scheme = self.shared_scheme(modules)
-            for module in modules:
-                self._check_module(module, scheme)
-
-    def _check_module(self, module: str, scheme: Declared | None) -> None:
-        parts = self.modules[module]
-        if scheme is None:
-            if codes := next((header for header in parts.values() if header.holds_codes), None):
-                raise undeclared_codes(module, codes.dtype)
-        elif isinstance(scheme, Scheme):
-            for name in parts.keys() & scheme.parts:
-                scheme.check_dtype(module, name, parts[name].dtype)
-            scheme.check(module, {name: header.shape for name, header in parts.items()})
-            if unused := sorted(parts.keys() - scheme.parts.keys() - _HARMLESS_PARTS):
-                raise CheckpointError(
-                    f"{module}.{unused[0]} has no place in {scheme.name}, and the layer would be "
-                    "wrong without it. Use a plain FP8 or NVFP4 checkpoint."
+    def sizes(self) -> dict[str, list[int] | None]:
+        """Of each tensor as the model has it, unpacked and whole, by its bare name."""
+        sizes: dict[str, list[int] | None] = {}
+        for module, parts in self.modules.items():
+            prefix = names.bare(f"{module}.") if module else ""
+            if table := _TABLE_SHARD.fullmatch(names.bare(module)):
+                rows, *columns = parts["weight"].shape
+                earlier = sizes.get(f"{table[1]}.weight") or [0]
+                sizes[f"{table[1]}.weight"] = [earlier[0] + rows, *columns]
+            elif _is_16_bit(parts):
+                sizes |= {prefix + n: h.shape for n, h in parts.items() if n not in _UNUSED_PARTS}
+            elif not module.endswith("ngram_embedding"):  # its scale
+                scheme = self.scheme(module)
+                is_ours = isinstance(scheme, Scheme) and scheme in self._schemes_that_fit(parts)
+                size = (
+                    list(scheme.matrix_shape(parts))
+                    if isinstance(scheme, Scheme) and is_ours
+                    else None
                 )
+                sizes[f"{prefix}weight"] = size
+                sizes |= {prefix + name: parts[name].shape for name in parts.keys() & {"bias"}}
+        return sizes
+
+    def require_volta_kernels(self, has_gdn_layers: bool) -> None:
+        """Our experts stand for those of Qwen's GDN models, if each is stored by itself."""
+        self.declaration.require_volta_kernels(has_tensors=bool(self.modules))
+        if self.declaration.foreign:
+            return
+        for module, parts in self.modules.items():
+            if _is_16_bit(parts) or "ngram_embedding" in module:
+                continue
+            if isinstance(scheme := self.scheme(module), str):
+                raise no_kernel(f"{module} is {scheme}")
+            if ".experts" in module and not (has_gdn_layers and _SINGLE_EXPERT.fullmatch(module)):
+                raise no_kernel(f"{module} is of a quantised mixture of experts of another kind")
+            if _ALWAYS_16_BIT.search(module):
+                raise no_kernel(f"{module} is quantised")
+
+    def check(self) -> None:
+        """Raise at the first linear whose tensors are damaged."""
+        layers: dict[str, list[str]] = defaultdict(list)
+        for layer, modules in self.linears().items():
+            expert = _SINGLE_EXPERT.fullmatch(modules[0])  # a layer's experts run as one too
+            layers[expert[1] if expert else layer] += modules
+        for modules in layers.values():
+            for module in modules:
+                self._check_module(module)
+            self.shared_scheme(modules)
+
+    def _check_module(self, module: str) -> None:
+        parts, scheme = self.modules[module], self.scheme(module)
+        if not isinstance(scheme, Scheme):
+            return
+        if not self.declaration.is_quantized:
+            raise undeclared_codes(module, scheme.name)
+        if not self._schemes_that_fit(parts):
+            scheme.check(module, parts)
+        if unused := sorted(parts.keys() - scheme.parts.keys() - _UNUSED_PARTS - {"bias"}):
+            raise CheckpointError(
+                f"{module}.{unused[0]} has no place in {scheme.name}, and the layer would be "
+                "wrong without it. Use a plain FP8 or NVFP4 checkpoint."
+            )

@@ -3,6 +3,9 @@
 import fnmatch
 import re
 from collections.abc import Iterable
+from typing import Any
+
+from inference_patches.errors import CheckpointError
 
 # The layers that vLLM runs as one, with the checkpoint's modules in them.
 FUSED = {
@@ -13,6 +16,7 @@ FUSED = {
 }
 _FUSED_INTO = {part: fused for fused, parts in FUSED.items() for part in parts}
 _ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "model.", "")
+_MATCH_SECONDS = 2
 
 
 def bare(module: str) -> str:
@@ -42,29 +46,53 @@ def with_draft_from_zero(module: str, layers: int) -> str:
 
 
 class Patterns:
-    """Names of modules or of their parents, last words of names, globs and `re:` expressions."""
+    """Names of modules, last words of names, globs and `re:` expressions."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
+    def __init__(self, patterns: Iterable[str], parents: bool = True) -> None:
+        """With `parents`, a module's name also stands for all that are inside it."""
+        self._parents = parents
         self._names: set[str] = set()
-        self._expressions: list[re.Pattern[str]] = []
+        self._globs: list[str] = []
+        self._expressions: list[Any] = []
         for pattern in patterns:
             if pattern.startswith("re:"):
-                self._expressions.append(re.compile(pattern.removeprefix("re:")))
+                self._expressions.append(_compile(pattern.removeprefix("re:")))
             elif "*" in pattern or "?" in pattern:
-                self._expressions.append(re.compile(fnmatch.translate(pattern)))
+                self._globs.append(pattern)
             else:
                 self._names.add(bare(pattern))
 
     def match(self, module: str) -> bool:
         names = {bare(module), bare(fused(module))}
         for words in (name.split(".") for name in names):
-            parents = (words[:count] for count in range(1, len(words) + 1))
-            if self._names & set(map(".".join, (*parents, words[-1:], words[-2:]))):
+            counts = range(1 if self._parents else len(words), len(words) + 1)
+            spelt = (*(words[:count] for count in counts), words[-1:], words[-2:])
+            if self._names & set(map(".".join, spelt)):
                 return True
         roots = ("model.", "") if is_vision(module) else _ROOTS
         spellings = [root + name for root in roots for name in names]
         # An expression that says what a name lacks would match a spelling that we made up.
-        return any(
-            any(map(expression.match, [module] if "(?!" in expression.pattern else spellings))
+        return any(fnmatch.filter(spellings, glob) for glob in self._globs) or any(
+            _matches(expression, spelling)
             for expression in self._expressions
+            for spelling in ([module] if "(?!" in expression.pattern else spellings)
         )
+
+
+def _compile(pattern: str) -> Any:
+    import regex  # comes with vLLM, which matches with it too
+
+    try:
+        return regex.compile(pattern)
+    except regex.error as error:
+        raise ValueError(f"re:{pattern}: {error}") from error
+
+
+def _matches(expression: Any, name: str) -> bool:
+    try:
+        return bool(expression.match(name, timeout=_MATCH_SECONDS))
+    except TimeoutError:
+        raise CheckpointError(
+            f"The entry re:{expression.pattern} of quantization_config does not finish matching "
+            f"{name}. Write it without nested repetition."
+        ) from None

@@ -5,6 +5,7 @@ from typing import Any
 
 from inference_patches.checkpoints import names
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.formats.packed import GROUP
 from inference_patches.formats.schemes import Scheme
 
 _SPLIT_EVENLY = (
@@ -15,32 +16,40 @@ _SPLIT_EVENLY = (
     "moe_intermediate_size",
 )
 _SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "linear_fc2", "attn.proj")
+_VOCABULARY_PADDING = 64
 
 
-def _input_splits(layout: Layout) -> set[tuple[int, int]]:
+def _input_splits(layout: Layout, vision: bool) -> set[tuple[int, int]]:
     """The inputs of the layers that ranks split by them, each with what must not be cut."""
     splits = set()
     for module, parts in layout.modules.items():
-        scheme = layout.scheme(module) if module.endswith(_SPLIT_BY_INPUTS) else None
-        if isinstance(scheme, Scheme) and not names.is_draft(module):
-            _, inputs = scheme.matrix_shape({name: part.shape for name, part in parts.items()})
-            splits.add((inputs, scheme.input_granule))
+        is_split = module.endswith(_SPLIT_BY_INPUTS) and names.is_vision(module) == vision
+        if is_split and isinstance(scheme := layout.scheme(module), Scheme):
+            splits.add((scheme.matrix_shape(parts)[1], scheme.input_granule))
     return splits
 
 
-def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int) -> list[int]:
+def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
+    """Of the text model. Where the vision tower does not split, each rank holds all of it."""
     text = config.get("text_config") or config
     kv_heads = text.get("num_key_value_heads") or 1
-    splits = _input_splits(layout)
+    vocabulary = text.get("vocab_size") or 1
+    splits = {(text.get(key) or 0, 1) for key in _SPLIT_EVENLY} | _input_splits(layout, False)
+    splits.add((vocabulary + -vocabulary % _VOCABULARY_PADDING, 1))
+    if text.get("num_experts") and "linear_num_key_heads" in text:
+        splits.add((text.get("moe_intermediate_size") or 0, GROUP))  # as our experts need
+    return [
+        size
+        for size in range(1, up_to + 1)
+        if size == 1 or (_divides(size, splits) and not (kv_heads % size and size % kv_heads))
+    ]
 
-    def works(size: int) -> bool:
-        return (
-            all((text.get(key) or 0) % size == 0 for key in _SPLIT_EVENLY)
-            and (config.get("vision_config") or {}).get("num_heads", 0) % size == 0
-            and (kv_heads % size == 0 or size % kv_heads == 0)
-            and all(inputs % (size * granule) == 0 for inputs, granule in splits)
-        )
 
-    # vLLM pads the vocabulary to a multiple of 64, which only powers of two always divide.
-    powers = [1 << bit for bit in range(1, up_to.bit_length())]
-    return [1, *filter(works, powers)]
+def splits_vision(config: Mapping[str, Any], layout: Layout, size: int) -> bool:
+    vision = config.get("vision_config") or {}
+    even = {(vision.get(key) or 0, 1) for key in ("num_heads", "intermediate_size")}
+    return _divides(size, even | _input_splits(layout, True))
+
+
+def _divides(size: int, splits: set[tuple[int, int]]) -> bool:
+    return all(whole % (size * granule) == 0 for whole, granule in splits)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,15 +18,8 @@ SPECIAL_TOKENS = (
     "<|video_pad|>",
 )
 _SPACE = "\u0120"  # as the byte-level alphabet spells it
-_CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}"
-    "{% else %}{% for part in message.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}"
-    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
-    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # which vLLM's parsers look up
+CHAT_TEMPLATE = Path(__file__).with_name("chat_template.jinja")
 
 
 def _merges() -> Iterator[tuple[str, str]]:
@@ -42,18 +36,20 @@ def _merges() -> Iterator[tuple[str, str]]:
 def write_tokenizer(folder: Path, size: int) -> dict[str, int]:
     """Write `size` tokens, and return the ids of the special ones."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = list(itertools.islice(_merges(), size - len(alphabet) - len(SPECIAL_TOKENS)))
+    words = size - len(alphabet) - len(_MARKUP) - len(SPECIAL_TOKENS)
+    merges = list(itertools.islice(_merges(), words))
     tokens = alphabet + ["".join(merge) for merge in merges]
     tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(list(_MARKUP))
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
         "tokenizer_class": "Qwen2Tokenizer",
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
-        "chat_template": _CHAT_TEMPLATE,
     }
+    shutil.copyfile(CHAT_TEMPLATE, folder / CHAT_TEMPLATE.name)
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))
     return {token: tokenizer.get_vocab()[token] for token in SPECIAL_TOKENS}

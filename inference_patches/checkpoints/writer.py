@@ -1,6 +1,5 @@
 """Writes a Qwen3.8-shaped checkpoint of random weights, with no download."""
 
-import copy
 import itertools
 import json
 import re
@@ -9,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import save_file
 
-from inference_patches.checkpoints import configs, names
+from inference_patches.checkpoints import architecture, configs
 from inference_patches.checkpoints.shapes import ModelShape
 from inference_patches.checkpoints.tokenizer import write_tokenizer
 from inference_patches.formats.stored_linear import E4M3_MAX, quantize, to_e4m3
@@ -51,15 +49,8 @@ def stored_tensors(name: str, values: torch.Tensor, format: str | None) -> dict[
 
 
 def stored_sizes(model: torch.nn.Module) -> Iterator[tuple[str, torch.Size]]:
-    """Of its parameters as checkpoints store them, which is each expert by itself."""
     for name, parameter in model.named_parameters():
-        experts, _, leaf = name.rpartition(".")
-        if not experts.endswith(".experts"):
-            yield name, parameter.shape
-            continue
-        parts, (count, rows, columns) = names.FUSED.get(leaf, [leaf]), parameter.shape
-        for number, part in itertools.product(range(count), parts):
-            yield f"{experts}.{number}.{part}.weight", torch.Size((rows // len(parts), columns))
+        yield from architecture.by_expert(name, parameter.shape)
 
 
 def _stored_table(name: str, values: torch.Tensor, shards: int) -> dict[str, torch.Tensor]:
@@ -73,9 +64,7 @@ def write_configs(folder: Path, shape: ModelShape) -> torch.nn.Module:
     """All but the weights, which is enough for vLLM's dummy ones. Returns an empty model."""
     folder.mkdir(parents=True, exist_ok=True)
     config = configs.model_config(shape, write_tokenizer(folder, shape.vocabulary))
-    model_class = getattr(transformers, config["architectures"][0])
-    with torch.device("meta"):
-        model: torch.nn.Module = model_class(model_class.config_class(**copy.deepcopy(config)))
+    model: torch.nn.Module = architecture.empty_model(config)
     patterns = configs.format_patterns(shape)
     unquantized = [
         name

@@ -1,7 +1,8 @@
 """The ways in which published checkpoints store a quantised linear."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -11,6 +12,15 @@ from inference_patches.formats.packed import BLOCK, GROUP, PackedWeight
 
 # Activations stay FP16, so their scales are read by nobody.
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")
+
+
+class Stored(Protocol):
+    """A tensor, or its header."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def shape(self) -> Sequence[int]: ...
 
 
 class Part(NamedTuple):
@@ -23,6 +33,17 @@ class Part(NamedTuple):
     def shape(self, rows: int, inputs: int) -> list[int]:
         return [-(-rows // (self.rows or rows)), -(-inputs // (self.inputs or inputs))]
 
+    def fits(self, shape: Sequence[int], rows: int, inputs: int) -> bool:
+        """Tools add and drop axes of one."""
+        lines, columns = self.shape(rows, inputs)
+        return math.prod(shape) == lines * columns and (shape or [1])[0] == lines
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        """A copy would convert without a word, and turn codes into numbers or the reverse."""
+        if self.dtype.itemsize == 1:
+            return dtype == self.dtype
+        return dtype.is_floating_point and dtype.itemsize > 1
+
 
 class Scheme(NamedTuple):
     name: str
@@ -32,55 +53,65 @@ class Scheme(NamedTuple):
     @property
     def input_granule(self) -> int:
         """Ranks can split the inputs only at multiples of this."""
-        return max(part.inputs for part in self.parts.values())
+        return min(GROUP, max(part.inputs for part in self.parts.values()))
 
-    def matrix_shape(self, shapes: Mapping[str, Sequence[int]]) -> tuple[int, int]:
+    def matrix_shape(self, stored: Mapping[str, Stored]) -> tuple[int, int]:
         name, codes = next(iter(self.parts.items()))
-        return shapes[name][0], shapes[name][-1] * codes.inputs
+        shape = stored[name].shape or [1]
+        return shape[0], shape[-1] * codes.inputs
 
-    def check(self, module: str, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Given the shapes of all the module's tensors."""
-        for name in self.parts:
-            if name not in shapes:
-                raise CheckpointError(
-                    f"The checkpoint has no {module}.{name}, although quantization_config "
-                    f"declares that layer {self.name}."
-                )
+    def misfit(self, module: str, stored: Mapping[str, Stored]) -> str | None:
+        """Why the module's tensors are not in this scheme, or None if they are."""
+        if missing := [name for name in self.parts if name not in stored]:
+            return f"The checkpoint has no {module}.{missing[0]}, which {self.name} needs"
+        size = self.matrix_shape(stored)
         for name, part in self.parts.items():
-            expected = part.shape(*self.matrix_shape(shapes))
-            if [n for n in shapes[name] if n != 1] != [n for n in expected if n != 1]:
-                raise CheckpointError(
-                    f"{module}.{name} has shape {list(shapes[name])}, and {self.name}, which "
-                    f"quantization_config declares, needs {expected}."
-                )
+            dtype, shape, expected = stored[name].dtype, list(stored[name].shape), part.shape(*size)
+            if not part.takes(dtype):
+                return f"{module}.{name} is {dtype}, and {self.name} needs {part.dtype}"
+            if not part.fits(shape, *size):
+                return f"{module}.{name} has shape {shape}, and {self.name} needs {expected}"
+        return None
 
-    def check_dtype(self, module: str, name: str, dtype: torch.dtype | str) -> None:
-        """A copy would convert without a word, and turn weights into wrong codes."""
-        expected = self.parts[name].dtype
-        if expected.itemsize == 1 and dtype != expected:
-            raise CheckpointError(
-                f"{module}.{name} is {dtype}, and {self.name}, which quantization_config "
-                f"declares, needs {expected}."
-            )
+    def check(self, module: str, stored: Mapping[str, Stored]) -> None:
+        if reason := self.misfit(module, stored):
+            raise CheckpointError(f"{reason}. Download it again.")
+
+    def cut_at(self, inputs: int) -> "Scheme":
+        """For a rank with so many of the inputs: if they end inside a block, a scale a group."""
+        if self.format != "fp8_block" or not inputs % BLOCK:
+            return self
+        _, scales = self.parts
+        return self._replace(parts=_E4M3 | {scales: self.parts[scales]._replace(inputs=GROUP)})
+
+    def spread(self, name: str, tensor: torch.Tensor, rows: int, inputs: int) -> torch.Tensor:
+        """A stored part as a matrix with a line for each row, or one line for all of them."""
+        part, lines = self.parts[name], tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+        if part.rows > 1:
+            lines = lines.repeat_interleave(part.rows, dim=0)[:rows]
+            lines = lines.repeat_interleave(BLOCK // part.inputs, dim=1)
+            return lines[:, : part.shape(rows, inputs)[1]]
+        return lines
 
     def pack(self, stored: stored_linear.Stored) -> PackedWeight:
         """Takes over the codes' memory."""
-        if self.format == "fp8_block":  # its scales go by two names
+        if self.format != "nvfp4":  # FP8's scales go by two names, whatever they cover
             codes, scales = (stored[name] for name in self.parts)
-            stored = {"weight": codes, "weight_scale_inv": scales}
+            name = "weight_scale_inv" if self.format == "fp8_block" else "weight_scale"
+            stored = {"weight": codes, name: scales}
         return stored_linear.pack(stored, in_place=True)
 
 
 _E4M3 = {"weight": Part(torch.float8_e4m3fn, 1, 1)}
 _NIBBLES = Part(torch.uint8, 1, 2)
 _GROUP_SCALES = {"weight_scale": Part(torch.float8_e4m3fn, 1, GROUP)}
-_BLOCK_SCALES = Part(torch.float32, BLOCK, BLOCK)
 _ONE_SCALE = Part(torch.float32)
 
-FP8_CHANNEL = Scheme("channel FP8", "fp8", _E4M3 | {"weight_scale": Part(torch.float32, 1)})
 FP8_TENSOR = Scheme("per-tensor FP8", "fp8", _E4M3 | {"weight_scale": _ONE_SCALE})
-FP8_BLOCK = Scheme("block FP8", "fp8_block", _E4M3 | {"weight_scale": _BLOCK_SCALES})
-OFFICIAL_FP8_BLOCK = FP8_BLOCK._replace(parts=_E4M3 | {"weight_scale_inv": _BLOCK_SCALES})
+FP8_CHANNEL = Scheme("channel FP8", "fp8", _E4M3 | {"weight_scale": Part(torch.float32, 1)})
+FP8_BLOCK = Scheme(
+    "block FP8", "fp8_block", _E4M3 | {"weight_scale": Part(torch.float32, BLOCK, BLOCK)}
+)
 NVFP4 = Scheme(
     "NVFP4",
     "nvfp4",
@@ -89,3 +120,13 @@ NVFP4 = Scheme(
 MODELOPT_NVFP4 = NVFP4._replace(
     parts={"weight": _NIBBLES, **_GROUP_SCALES, "weight_scale_2": _ONE_SCALE}
 )
+
+
+def _with_scale_inv(scheme: Scheme) -> Scheme:
+    """As DeepSeek and Qwen name it. It multiplies all the same."""
+    return scheme._replace(parts=_E4M3 | {"weight_scale_inv": scheme.parts["weight_scale"]})
+
+
+OFFICIAL_FP8_BLOCK = _with_scale_inv(FP8_BLOCK)
+_FP8 = FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK
+ALL = (*_FP8, *map(_with_scale_inv, _FP8), NVFP4, MODELOPT_NVFP4)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from inference_patches.checkpoints import declaration
-from inference_patches.checkpoints.files import Header
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.shards import Header
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}, torch.uint8, 2
@@ -27,7 +27,8 @@ QWEN_27B = {
         ({"intermediate_size": 928}, PLAIN, 4, [1, 2, 4]),
         ({"intermediate_size": 928}, NVFP4, 4, [1, 2]),
         ({"intermediate_size": 768}, NVFP4, 4, [1, 2, 4]),
-        ({"intermediate_size": 768}, BLOCK_FP8, 4, [1, 2]),
+        ({"intermediate_size": 768}, BLOCK_FP8, 4, [1, 2, 4]),
+        ({"intermediate_size": 928}, BLOCK_FP8, 4, [1, 2]),
     ],
 )
 def test_working_sizes(changes, stored, cards, sizes):

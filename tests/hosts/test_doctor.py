@@ -8,6 +8,7 @@ from inference_patches.checkpoints import files, footprint, writer
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
+from inference_patches.formats.stored_linear import quantize
 from inference_patches.hosts import vllm as plugin
 from inference_patches.hosts.vllm import doctor, toolchain
 from inference_patches.hosts.vllm.arguments import given_options
@@ -15,7 +16,7 @@ from inference_patches.ops import link_trial
 from inference_patches.runtime import devices, inventory, topology
 from inference_patches.runtime.inventory import Gpu, imagined
 from tests.support import layouts, mixtures
-from tests.support.checkpoints import altered, small_mistral
+from tests.support.checkpoints import altered, small_mistral, with_draft_layer
 from tests.support.published import write_hollow_27b, write_hollow_flash_next
 
 GIB = 2**30
@@ -34,6 +35,10 @@ def no_gpu(monkeypatch):
 def examine(folder, gpus, typed=""):
     diagnosis, command = doctor.examine(str(folder), typed.split(), gpus)
     return diagnosis, command and given_options(command.arguments)
+
+
+def in_fp8(module):
+    return {f"{module}.{part}": t for part, t in quantize(torch.randn(1000, 256), "fp8").items()}
 
 
 def messages(diagnosis, status):
@@ -74,6 +79,34 @@ def test_the_27b_gets_settings_for_its_cards(qwen_27b, cards, ranks, least, most
 def test_a_model_that_cannot_fit_is_a_fault(qwen_27b):
     diagnosis, command = examine(qwen_27b, imagined("1x16"))
     assert command is None and "does not fit at TP1" in messages(diagnosis, "fault")
+    assert "It fits 2 such cards" in messages(diagnosis, "fault")
+    assert examine(qwen_27b, imagined("2x16"))[1]
+    diagnosis, _ = examine(qwen_27b, imagined("16x4"))
+    assert "splits 8 ways at most, and fits no number" in messages(diagnosis, "fault")
+
+
+def test_a_size_that_does_not_split_the_model_is_a_fault(checkpoint):
+    assert "These do: 1, 2, 4." in messages(
+        examine(checkpoint, imagined("4x16"), "-tp 3")[0], "fault"
+    )
+
+
+def test_a_vision_tower_that_does_not_split_is_whole_on_each_rank(checkpoint, tmp_path):
+    folder = altered(
+        checkpoint, tmp_path / "model", lambda _, c: c["vision_config"].update(num_heads=2)
+    )
+    options = examine(folder, imagined("4x16"))[1]
+    assert (options["--tensor-parallel-size"], options["--mm-encoder-tp-mode"]) == ("4", "data")
+    assert "--mm-encoder-tp-mode" not in examine(folder, imagined("2x16"))[1]
+
+
+def test_with_no_tokenizer_at_all_only_a_plan_for_other_cards_passes(checkpoint, tmp_path):
+    folder = shutil.copytree(
+        checkpoint, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*")
+    )
+    diagnosis, options = examine(folder, imagined("1x16"))
+    assert options and "needs tokenizer.json" in messages(diagnosis, "warning")
+    assert "tokenizer.json is missing" in messages(examine(folder, [])[0], "fault")
 
 
 def test_a_card_in_use_gets_a_smaller_share(qwen_27b):
@@ -95,16 +128,21 @@ def test_the_users_arguments_win_and_are_counted(qwen_27b):
     assert "may refuse 200,000" in messages(diagnosis, "warning")
 
 
+@pytest.fixture(scope="module")
+def drafting(checkpoint, tmp_path_factory):
+    return with_draft_layer(checkpoint, tmp_path_factory.mktemp("draft") / "model")
+
+
 @pytest.mark.parametrize(
     "typed", ["-sc.method mtp", "--max-num-batched-tokens 512", "--no-enable-chunked-prefill"]
 )
-def test_prefix_caching_stays_off_where_it_is_unsafe(checkpoint, typed):
-    assert "--enable-prefix-caching" not in examine(checkpoint, imagined("1x16"), typed)[1]
+def test_prefix_caching_stays_off_where_it_is_unsafe(drafting, typed):
+    assert "--enable-prefix-caching" not in examine(drafting, imagined("1x16"), typed)[1]
 
 
-def test_a_user_who_pairs_speculation_with_prefix_caching_is_warned(checkpoint):
+def test_a_user_who_pairs_speculation_with_prefix_caching_is_warned(drafting):
     for typed, is_warned in (("", False), ("--enable-prefix-caching", True)):
-        diagnosis, _ = examine(checkpoint, imagined("1x16"), f"-sc.method mtp {typed}")
+        diagnosis, _ = examine(drafting, imagined("1x16"), f"-sc.method mtp {typed}")
         assert ("Turn one of the two off" in messages(diagnosis, "warning")) == is_warned
 
 
@@ -153,10 +191,8 @@ def test_the_counted_weights_and_routes_are_the_loaded_ones(
         (lambda t, c: c["text_config"].update(num_attention_heads="4"), "has a wrong one"),
         (lambda t, c: c.update(quantization_config=[1]), "is malformed"),
         (lambda t, c: c.pop("quantization_config"), "not declare quantised"),
-        (
-            lambda t, c: t.update({"mlp.experts.0.mlp.up_proj.weight_scale": torch.ones(2, 2)}),
-            "mixture of experts",
-        ),
+        (lambda t, c: t.update(in_fp8("model.layers.0.moe.experts.0.w1")), "mixture of experts"),
+        (lambda t, c: t.update(in_fp8("model.language_model.embed_tokens")), "tokens is quantised"),
     ],
 )
 def test_a_checkpoint_that_cannot_run_is_one_fault(checkpoint, tmp_path, change, message):

@@ -28,6 +28,7 @@ def mixture(tmp_path_factory):
         ("modelopt", "tensor", "fp8", 2),
         ("compressed-tensors", "channel", "fp8", 2),
         ("fp8", "block", "fp8_block", 1),
+        ("fp8", "block", "fp8_block", 4),
     ],
 )
 def test_the_ranks_shares_add_up_to_transformers_block(
@@ -48,9 +49,9 @@ def test_the_ranks_shares_add_up_to_transformers_block(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t, c: [t.pop(n) for n in list(t) if EXPERT in n], "has no .*experts.5.gate_proj"),
+        (lambda t, c: [t.pop(n) for n in list(t) if EXPERT in n], "lacks .*experts.5.gate_proj"),
         (lambda t, c: t[f"{EXPERT}.up_proj.weight_global_scale"].zero_(), "zero or not finite"),
-        (lambda t, c: c["text_config"].update(moe_intermediate_size=64), "has no place among 8"),
+        (lambda t, c: c["text_config"].update(moe_intermediate_size=64), "config.json describes"),
     ],
 )
 def test_a_broken_expert_is_named(load, mixture, tmp_path, change, message):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 
 import pytest
 import torch
@@ -126,20 +127,48 @@ def test_ignore_lists_in_any_spelling_give_the_same_layers(load, checkpoint, tmp
         assert packed == [False, True, True, True]
 
 
+GDN_PARENTS = [f"{LAYERS}.{layer}.linear_attn" for layer in range(3)]
+
+
 @pytest.mark.parametrize(
-    ("ignored", "message"),
+    "ignored",
     [
-        (r"re:.*self_attn\.[qkv]_proj", "float8_e4m3fn codes for .*self_attn"),
-        ("re:.*out_proj", "float8_e4m3fn codes for .*out_proj"),
-        ("lm_head", "float8_e4m3fn codes for lm_head"),
-        (f"{MLP}.up_proj", "need one format: .*up_proj is not quantised"),
+        GDN_PARENTS,
+        [r"re:.*self_attn\.[qkv]_proj", "lm_head"],
+        [f"{MLP}.up_proj", r"re:(\w+\.?)+_gate$"],
     ],
 )
-def test_an_ignore_list_at_odds_with_the_tensors_is_refused(
-    load, checkpoint, tmp_path, ignored, message
+def test_the_tensors_decide_whatever_the_ignore_list_says(load, checkpoint, tmp_path, ignored):
+    loaded = load(with_config(checkpoint, tmp_path / "model", ignore=ignored), 2, 1)
+    assert_rank_holds_its_slices(loaded.model, checkpoint, 2, 1)
+    assert packed_linears(loaded) == "3 fp16, 11 fp8, 6 nvfp4"
+
+
+@pytest.mark.parametrize("stored", ["fp8 official", "compressed-tensors weight-only"])
+@pytest.mark.parametrize("declared", ["modelopt mixed", "compressed-tensors all NVFP4"])
+def test_the_tensors_decide_whatever_the_scheme_is_called(
+    load, checkpoint, tmp_path, stored, declared
 ):
-    with pytest.raises(CheckpointError, match=message):
-        load(with_config(checkpoint, tmp_path / "model", ignore=[ignored]))
+    folder = layouts.write(stored, checkpoint, tmp_path / "model")
+    shutil.copy(layouts.write(declared, checkpoint, tmp_path / "other") / "config.json", folder)
+    loaded = load(folder, 2, 1)
+    assert_rank_holds_its_slices(loaded.model, folder, 2, 1)
+    assert packed_linears(loaded) == LINEARS[stored]
+
+
+def test_with_dummy_weights_a_parent_in_compressed_tensors_list_ignores_nothing(
+    load, checkpoint, tmp_path
+):
+    folder = with_config(checkpoint, tmp_path / "model", ignore=GDN_PARENTS)
+    assert packed_linears(load(folder, load_format="dummy")) == "3 fp16, 11 fp8, 6 nvfp4"
+
+
+def test_a_fused_layer_needs_one_format(load, checkpoint, tmp_path):
+    folder = layouts.write(
+        "modelopt mixed", checkpoint, tmp_path / "model", {"up_proj": "nvfp4", "": "tensor"}
+    )
+    with pytest.raises(CheckpointError, match=r"need one format: .*gate_proj is per-tensor FP8"):
+        load(folder)
 
 
 def test_a_zero_multiplier_is_refused_by_name(load, checkpoint, tmp_path):
@@ -149,28 +178,48 @@ def test_a_zero_multiplier_is_refused_by_name(load, checkpoint, tmp_path):
         load(altered(whole, tmp_path / "model", lambda tensors, _: tensors[name].zero_()))
 
 
-def test_a_split_inside_a_block_names_the_sizes_that_work(load, tmp_path):
-    writer.write_checkpoint(tmp_path / "mixed", dataclasses.replace(shapes.DEMO, mlp=768))
+@pytest.mark.parametrize("rank", [1, 3])
+def test_a_split_inside_a_block_is_exact(load, tmp_path, rank):
+    writer.write_checkpoint(tmp_path / "mixed", dataclasses.replace(shapes.DEMO, mlp=640))
     folder = layouts.write("fp8 official", tmp_path / "mixed", tmp_path / "model")
-    with pytest.raises(CheckpointError, match=r"192 of 768 .* this layer: 1, 2, 3, 6\."):
-        load(folder, 4)
+    assert_rank_holds_its_slices(load(folder, 4, rank).model, folder, 4, rank)
 
 
 INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 128}}
+CODES = torch.ones(256, 512).to(torch.float8_e4m3fn)
 
 
 @pytest.mark.parametrize(
-    ("declared", "name"),
+    ("declared", "down_proj", "name"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "awq"),
-        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "ModelOpt MXFP8"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"all": INT4}}, "int4 scaled by"),
-        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"fp8 in blocks of \[1, 32\]"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, None, "awq"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, None, "ModelOpt MXFP8"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, None, "transforms"),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"all": INT4}},
+            {"weight_packed": torch.ones(256, 64).int(), "weight_scale": torch.ones(256, 4)},
+            "int4 scaled by",
+        ),
+        (
+            {"quant_method": "fp8", "weight_block_size": [1, 32]},
+            {"weight": CODES, "weight_scale_inv": torch.ones(256, 16)},
+            r"FP8 in blocks of \[1, 32\]",
+        ),
+        (  # scales of the shape that blocks of 128 have
+            {"quant_method": "fp8", "weight_block_size": [160, 160]},
+            {"weight": CODES, "weight_scale_inv": torch.ones(2, 4)},
+            r"FP8 in blocks of \[160, 160\]",
+        ),
     ],
 )
-def test_another_format_is_refused_before_loading(load, checkpoint, tmp_path, declared, name):
+def test_another_format_is_refused_before_loading(
+    load, checkpoint, tmp_path, declared, down_proj, name
+):
     def declare(tensors, config):
         config["quantization_config"] = declared
+        for stored in [n for n in tensors if down_proj and n.startswith(f"{MLP}.down_proj")]:
+            del tensors[stored]
+        tensors |= {f"{MLP}.down_proj.{part}": tensor for part, tensor in (down_proj or {}).items()}
 
     with pytest.raises(CheckpointError, match=f"{name}.* no kernel for a V100. These work: "):
         load(altered(checkpoint, tmp_path / "model", declare))

@@ -86,7 +86,7 @@ UP = f"{LAYERS}.2.mlp.up_proj"
         (replace(f"{Z}.weight", torch.Tensor.bfloat16), "in_proj_z.weight is torch.bfloat16"),
         (lambda t, c: t.pop(f"{UP}.weight_packed"), "no .*layers.2.mlp.up_proj.weight_packed"),
         (replace(f"{Z}.weight_scale", lambda t: t[:8]), r"in_proj_z.weight_scale has shape \[8, 1"),
-        (lambda t, c: t.pop(f"{LAYERS}.1.input_layernorm.weight"), "nothing for .*1.input_layern"),
+        (lambda t, c: t.pop(f"{LAYERS}.1.input_layernorm.weight"), "lacks layers.1.input_layern"),
         (lambda t, c: t.update({f"{UP}.pre_quant_scale": torch.ones(256)}), "pre_quant_scale has"),
         (lambda t, c: t.update({f"{LAYERS}.1.mlp.gain": torch.ones(1)}), "holds layers.1.mlp.gain"),
     ],

@@ -18,11 +18,7 @@ CALL = ["<tool_call>", "\n<function=", "get_weather", ">\n<parameter=", "city", 
 # After each of these tokens the model says the next.
 SCRIPT = ["<think>", *THOUGHT, "</think>", *CALL, "\n</parameter>\n", "</function>\n"]
 SCRIPT += ["</tool_call>", "<|im_end|>"]
-_THINKING = (
-    "{% if tools %}Call tools as <tool_call><function=NAME>. {{ tools | tojson }}{% endif %}"
-    "TURNS<think>{% if enable_thinking is false %}</think>\n{% endif %}"
-)
-_CITY = {
+CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Oslo"], "type": "string"}},
     "required": ["city"],
@@ -32,22 +28,19 @@ NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 def add_script(folder):
-    """Turns a random checkpoint's last words into Qwen's reasoning and tool tokens, in place."""
+    """Turns a random checkpoint's last words into those of the script, in place."""
     document = json.loads((folder / "tokenizer.json").read_text())
     words, merges = document["model"]["vocab"], document["model"]["merges"]
-    new = SCRIPT[:-1]
+    specials = document["added_tokens"]
+    new = [text for text in SCRIPT if text not in [token["content"] for token in specials]]
     for word in sorted(words, key=words.get)[-len(new) :]:
         del words[word], merges[-1]
-    specials = document["added_tokens"]
     added = [specials[0] | {"content": text, "special": False} for text in new]
     document["added_tokens"] = [
         token | {"id": len(words) + at} for at, token in enumerate(added + specials)
     ]
     tokenizer = Tokenizer.from_str(json.dumps(document))
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = json.loads((folder / "tokenizer_config.json").read_text())
-    config["chat_template"] = _THINKING.replace("TURNS", config["chat_template"])
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
     state = oracle.dequantized_state(folder)
     embedding_name = "model.language_model.embed_tokens.weight"
@@ -65,7 +58,7 @@ def add_script(folder):
 def _chat(server, **request):
     client = openai.OpenAI(
         base_url=f"{server.url}/v1",
-        api_key="unused",
+        api_key=served.KEY,
         http_client=openai.DefaultHttpxClient(trust_env=False),
     )
     request.setdefault("messages", [{"role": "user", "content": "How warm is it?"}])
@@ -74,7 +67,7 @@ def _chat(server, **request):
 
 
 def assert_serves_an_agent(server):
-    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": _CITY}}]
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
     choices = [chunk.choices[0] for chunk in _chat(server, tools=tools, stream=True)]
     thoughts = [getattr(choice.delta, "reasoning", None) or "" for choice in choices]
     pieces = [call.function for choice in choices for call in choice.delta.tool_calls or []]
@@ -84,7 +77,7 @@ def assert_serves_an_agent(server):
     assert json.loads("".join(piece.arguments or "" for piece in pieces)) == {"city": "Paris"}
     assert choices[-1].finish_reason == "tool_calls"
 
-    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": _CITY}}
+    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     no_blanks = {str(token): -100 for token in server.post("/tokenize", prompt="\t \r\n")["tokens"]}
     message = _chat(server, response_format=schema, logit_bias=no_blanks).choices[0].message
     assert message.reasoning == "".join(THOUGHT)

@@ -6,6 +6,7 @@ import shutil
 
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
 from transformers import MistralConfig, MistralForCausalLM
 
 from inference_patches.checkpoints.tokenizer import write_tokenizer
@@ -15,6 +16,7 @@ from tests.oracles import model as oracle
 LAYERS = "model.language_model.layers"
 FINAL_NORM = r"language_model\.(norm|hyper_connection_mixer)\."
 EMBEDDING_GAIN = 6
+OVERFLOW = "\a"
 
 
 def altered(source, folder, change):
@@ -54,6 +56,26 @@ def with_draft_layer(source, folder):
                 tensors[f"mtp.fc_{part}.weight"] = half.contiguous()
 
     return altered(source, folder, add)
+
+
+def with_an_overflow(source, folder):
+    """One neuron's gate and up are both 400 at the token OVERFLOW, and far less at any other."""
+    token = Tokenizer.from_file(str(source / "tokenizer.json")).encode(OVERFLOW).ids
+
+    def amplify(tensors, config):
+        state, mlp = oracle.dequantized_state(source), f"{LAYERS}.0.mlp"
+        embedding = tensors["model.language_model.embed_tokens.weight"]
+        embedding[:, 0], embedding[token, 0] = 0, 1000  # which the norm makes 16
+        tensors[f"{LAYERS}.0.post_attention_layernorm.weight"][0] = 0
+        for name in [name for name in tensors if name.startswith(mlp)]:
+            del tensors[name]
+        gate, up, down = (state[f"{mlp}.{part}_proj.weight"] for part in ("gate", "up", "down"))
+        gate[0], up[0], down[:, 0] = 0, 0, 0
+        gate[0, 0] = up[0, 0] = 25
+        for part, matrix in {"gate": gate, "up": up, "down": down}.items():
+            tensors[f"{mlp}.{part}_proj.weight"] = matrix.bfloat16()
+
+    return altered(source, folder, amplify)
 
 
 def unquantized(source, folder):

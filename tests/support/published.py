@@ -4,13 +4,12 @@ import dataclasses
 import json
 
 import torch
-import transformers
 
-from inference_patches.checkpoints import configs, shapes, writer
+from inference_patches.checkpoints import architecture, configs, shapes, writer
 from inference_patches.checkpoints.tokenizer import write_tokenizer
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
-_FILES = 31  # each is mapped whole
+_FILES = 31
 _DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
 
 
@@ -54,9 +53,7 @@ def _write_hollow(folder, shape, **text):
     config = configs.model_config(shape, write_tokenizer(folder, 1000))
     config["vision_config"] |= VISION
     config["text_config"] |= text
-    model_class = getattr(transformers, config["architectures"][0])
-    with torch.device("meta"):
-        model = model_class(model_class.config_class(**json.loads(json.dumps(config))))
+    model = architecture.empty_model(config)
     patterns, headers = configs.format_patterns(shape), {}
     for name, size in writer.stored_sizes(model):
         module = name.removesuffix(".weight")
@@ -71,13 +68,11 @@ def _write_hollow(folder, shape, **text):
         (folder / file).write_text(json.dumps(document))
 
     for number in range(_FILES):
-        _write_headers(
-            folder / f"model-{number}.safetensors", list(headers.items())[number::_FILES]
-        )
+        write_headers(folder / f"model-{number}.safetensors", list(headers.items())[number::_FILES])
     return folder
 
 
-def _write_headers(path, headers):
+def write_headers(path, headers):
     table, end = {}, 0
     for name, (dtype, size) in headers:
         start, end = end, end + _DTYPES[dtype] * torch.Size(size).numel()

@@ -13,6 +13,7 @@ from inference_patches.errors import SetupError
 PLUGIN_NAME = "inference_patches"
 FIRST_VERSION = "0.19.1"  # the last with code for a V100
 NEWER_VERSION = "0.35.0"  # has Flash-Next
+NO_SPECULATION = "Speculation needs a GPU, and none is visible. Drop --speculative-config."
 
 logger = logging.getLogger("vllm.inference_patches")  # under vLLM's handler and level
 

@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import logger
+from inference_patches.hosts.vllm import NO_SPECULATION, logger
 from inference_patches.hosts.vllm.toolchain import require_volta_assembler
 from inference_patches.runtime.devices import VOLTA
 
@@ -45,6 +45,11 @@ def fp8_cache_refusal(reason: str) -> SetupError:
         f"On a V100 only our attention reads an FP8 KV cache, an E4M3 one, and here {reason}. Use "
         "--kv-cache-dtype auto."
     )
+
+
+def admit_speculation(speculative_config: object) -> None:
+    if speculative_config and not current_platform.is_cuda():
+        raise SetupError(NO_SPECULATION)
 
 
 def admit_worker(vllm_config: Any) -> torch.device:

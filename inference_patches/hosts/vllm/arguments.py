@@ -30,11 +30,12 @@ def _with_switches(options: dict[str, str]) -> dict[str, str]:
 
 def given_options(arguments: Sequence[str]) -> dict[str, str]:
     """Each option by its long name, with the word that follows it. Includes a --config file's."""
-    options = {}
+    options: dict[str, str] = {}
     for word, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
         if word.startswith("-"):
             name, equals, value = word.partition("=")
-            options[_option_name(name)] = value if equals else following
+            earlier = options.get(_option_name(name), "") if "." in name else ""
+            options[_option_name(name)] = earlier + (value if equals else following)
     if "--config" not in options:
         return _with_switches(options)
     import yaml  # comes with vLLM, which the kernel suites can do without

@@ -1,70 +1,72 @@
-"""Mends what vLLM concludes from a checkpoint's config, before it builds the model."""
+"""Checks a checkpoint before vLLM reads it, and mends what vLLM concludes from its config."""
 
+import contextlib
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine import arg_utils
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
-from inference_patches.checkpoints import declaration, files
+from inference_patches.checkpoints import audit, files, selection
 from inference_patches.checkpoints.layout import Layout
-from inference_patches.hosts.vllm import admission
+from inference_patches.checkpoints.shards import Header
+from inference_patches.hosts.vllm import admission, patching
+
+
+def check_before_loading() -> None:
+    """The checks of `doctor`. vLLM's own refusals name no cure, and some come minutes later."""
+
+    @patching.wrap(arg_utils.EngineArgs, "create_engine_config")
+    def checking(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = selection.of_arguments(arguments)
+        admission.admit_speculation(arguments.speculative_config)
+        if files.is_readable(arguments.model):
+            # vLLM knows more sources, and the loaders check each tensor again.
+            with contextlib.suppress(files.NotOnHub):
+                checkpoint = files.read(arguments.model, arguments.revision, chosen)
+                audit.check(checkpoint, chosen, admission.lacks_newer_kernels())
+        return create(arguments, *args, **kwargs)
 
 
 def _keep_auto_cache_in_fp16() -> None:
     """Seeing ModelOpt's KV scheme, vLLM turns `auto` into FP8."""
-    arg_utils.resolve_kv_cache_dtype_string = lambda kv_cache_dtype, model_config: kv_cache_dtype
+    patching.replace(arg_utils, "resolve_kv_cache_dtype_string", lambda given, _: given, __name__)
 
 
 def _accept_more_of_modelopt() -> None:
-    normalize = ModelArchConfigConvertorBase._normalize_quantization_config
-
-    def knowing_more(convertor: Any, config: Any) -> Any:
+    @patching.wrap(ModelArchConfigConvertorBase, "_normalize_quantization_config")
+    def knowing_more(normalize: Any, convertor: Any, config: Any) -> Any:
         declared = getattr(config, "quantization_config", None) or {}
         settings = declared.get("quantization") or declared
-        if settings.get("quant_algo") == "W4A16_NVFP4":  # the same tensors, less the input scales
-            settings["quant_algo"] = "NVFP4"
+        # The same formats under names that vLLM knows. The tensors tell them apart.
+        alike = {"W4A16_NVFP4": "NVFP4", "FP8_BLOCK_SCALES": "FP8"}
+        alike |= {"FP8_PB_WO": "FP8", "FP8_PER_CHANNEL_PER_TOKEN": "FP8"}
         # vLLM raises at an algorithm that hf_quant_config.json names, unless it is FP8 or NVFP4.
         if "quant_algo" in settings:
+            settings["quant_algo"] = alike.get(settings["quant_algo"], settings["quant_algo"])
             declared.update(quant_method="modelopt", producer={})
         return normalize(convertor, config)
 
-    ModelArchConfigConvertorBase._normalize_quantization_config = knowing_more
+
+def _headers(model_config: Any, load_config: Any) -> dict[str, Header]:
+    if load_config.load_format in selection.SAFETENSORS_LOADERS:
+        with contextlib.suppress(files.NotOnHub):
+            text_model = selection.Selection(vision=False)  # and whatever else is whole
+            return files.read(model_config.model, model_config.revision, text_model).headers
+    return {}
 
 
-def _headers(model_config: Any, load_config: Any) -> dict[str, files.Header]:
-    if load_config.load_format not in files.SAFETENSORS_LOADERS:
-        return {}
-    try:
-        return files.read_headers(model_config.model, model_config.revision)
-    except files.NotOnHub:  # vLLM knows more sources, and the loaders check each tensor again
-        return {}
-
-
-def _check_before_loading() -> None:
-    """vLLM's own refusal gives only a capability, and for some schemes comes much later."""
-    get_config = VllmConfig._get_quantization_config
-
-    def checking(model_config: Any, load_config: Any) -> Any:
-        declared = model_config.model_arch_config.quantization_config or {}
-        # A mixed checkpoint's map of layers may be in a file that vLLM has yet to read.
-        if declared.get("quant_algo") != "MIXED_PRECISION" and admission.lacks_newer_kernels():
-            declaration.read(declared).require_volta_kernels()
+def _give_the_config_its_tensors() -> None:
+    @patching.wrap(VllmConfig, "_get_quantization_config")
+    def with_headers(get_config: Any, model_config: Any, load_config: Any) -> Any:
         config = get_config(model_config, load_config)
         if layout := getattr(config, "layout", None):
             layers = getattr(model_config.hf_text_config, "num_hidden_layers", 0)
             config.layout = Layout(layout.declaration, _headers(model_config, load_config), layers)
-            if admission.lacks_newer_kernels():
-                layout.declaration.require_volta_kernels()
-                has_gdn = hasattr(model_config.hf_text_config, "linear_num_key_heads")
-                config.layout.refuse_foreign_experts(has_gdn)
-            config.layout.check()
         return config
-
-    VllmConfig._get_quantization_config = staticmethod(checking)
 
 
 def install() -> None:
     _keep_auto_cache_in_fp16()
     _accept_more_of_modelopt()
-    _check_before_loading()
+    _give_the_config_its_tensors()

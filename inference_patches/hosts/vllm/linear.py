@@ -19,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
 from inference_patches.checkpoints.layout import undeclared_codes
+from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.formats import stored_linear
 from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
@@ -115,7 +116,7 @@ class QuantizedMethod(PackedMethod):
 
     def __init__(self, scheme: Scheme, stored_names: list[str]) -> None:
         self.scheme, self.stored_names = scheme, stored_names
-        self.loaded_shapes: dict[str, dict[str, torch.Size]] = defaultdict(dict)
+        self.loaded: dict[str, dict[str, Header]] = defaultdict(dict)
         self.dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
     def create_weights(
@@ -135,8 +136,11 @@ class QuantizedMethod(PackedMethod):
         spanned = len(self.shard_rows) - len(self.stored_names)
         self.shard_names = self.stored_names[:1] * spanned + self.stored_names
         self._require_whole_scales(input_size_per_partition, input_size, output_size)
+        self.inputs, self.held = input_size, self.scheme
+        if input_size_per_partition != input_size:
+            self.held = self.scheme.cut_at(input_size_per_partition)
 
-        for name, part in self.scheme.parts.items():
+        for name, part in self.held.parts.items():
             _, columns = part.shape(1, input_size_per_partition)
             data = torch.zeros(sum(self.shard_rows), columns, dtype=part.dtype)
             load = self._loader(name, attributes["weight_loader"], layer)
@@ -184,16 +188,18 @@ class QuantizedMethod(PackedMethod):
 
         def load(parameter: Any, tensor: torch.Tensor, shard_id: ShardId = None) -> None:
             shards = self._shards(shard_id)
-            self.scheme.check_dtype(self.shard_names[shards[0]], name, tensor.dtype)
+            if not part.takes(tensor.dtype):
+                raise CheckpointError(
+                    f"{self.shard_names[shards[0]]}.{name} is {tensor.dtype}, and "
+                    f"{self.scheme.name} needs {part.dtype}. Download it again."
+                )
             for shard in shards:
-                self.loaded_shapes[self.shard_names[shard]][name] = tensor.shape
+                self.loaded[self.shard_names[shard]][name] = Header(tensor.dtype, [*tensor.shape])
             if not part.rows:
                 for shard in shards:
                     parameter.data.split(self.shard_rows)[shard].fill_(tensor.flatten()[0])
                 return
-            lines = tensor.reshape(len(tensor), -1)
-            if part.rows > 1:
-                lines = lines.repeat_interleave(part.rows, dim=0)[:rows]
+            lines = self.held.spread(name, tensor, rows, self.inputs)
             host_loader(parameter, lines, *([] if shard_id is None else [shard_id]))
 
         return load
@@ -202,7 +208,7 @@ class QuantizedMethod(PackedMethod):
         stored = {name: getattr(layer, name).data for name in self.scheme.parts}
         if not self.dummy:
             for module in self.stored_names:
-                self.scheme.check(module, self.loaded_shapes[module])
+                self.scheme.check(module, self.loaded[module])
         elif "weight_global_scale" in stored:
             stored["weight_global_scale"].fill_(DUMMY_DIVISOR)
         for name, tensor in stored.items():

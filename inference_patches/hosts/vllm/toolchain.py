@@ -1,5 +1,6 @@
 """Whether the installed torch, vLLM and Triton can give a V100 code. Imports none of vLLM."""
 
+import functools
 import os
 import re
 import subprocess
@@ -39,6 +40,7 @@ def require_volta_torch() -> str:
     return f"torch {torch.__version__} has sm_70 code"
 
 
+@functools.cache  # listing the library takes a second
 def require_volta_vllm() -> str:
     if installed_version() == NEWER_VERSION:
         return "none of this vLLM's compiled libraries is loaded"

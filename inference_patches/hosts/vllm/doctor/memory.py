@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from inference_patches.checkpoints import footprint
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.formats.schemes import Scheme
 from inference_patches.hosts.vllm import arguments, launch
 from inference_patches.hosts.vllm.doctor import sizing
@@ -97,7 +98,20 @@ def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
             )
 
 
-def _report(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
+def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> str:
+    """For a model that does not fit."""
+    sizes = working_sizes(checkpoint.config, layout)
+    for ranks in (size for size in sizes if size > roomiest.ranks):
+        held = footprint.of_rank(checkpoint, layout, ranks)
+        if dataclasses.replace(roomiest, footprint=held, ranks=ranks).context:
+            return f"It fits {ranks} such cards. On fewer, take a more quantised checkpoint."
+    return (
+        f"It splits {sizes[-1]} ways at most, and fits no number of such cards. Take a smaller or "
+        "more quantised checkpoint."
+    )
+
+
+def _report(budget: sizing.Budget, diagnosis: Diagnosis, cure: Callable[[], str]) -> None:
     diagnosis.model |= {
         "weight_bytes_per_card": budget.weight_bytes,
         "cache_bytes_per_card": budget.cache_bytes,
@@ -112,8 +126,7 @@ def _report(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
         diagnosis.note(
             "memory",
             "warning" if asked else "fault",
-            f"The model does not fit at TP{budget.ranks}: {shares}. Use more cards, or a smaller "
-            "or more quantised checkpoint.",
+            f"The model does not fit at TP{budget.ranks}: {shares}. {cure()}",
         )
         return
     diagnosis.note("memory", "ok", shares)
@@ -167,4 +180,4 @@ def check(
     )
     budget = _best(roomiest, diagnosis)
     _follow(budget, diagnosis)
-    _report(budget, diagnosis)
+    _report(budget, diagnosis, lambda: _cure(roomiest, checkpoint, layout))

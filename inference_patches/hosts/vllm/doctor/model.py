@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from inference_patches import envs
-from inference_patches.checkpoints import names
+from inference_patches.checkpoints import audit, companions, names
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout, scheme_name
-from inference_patches.checkpoints.tensor_parallel import working_sizes
+from inference_patches.checkpoints.selection import Selection
+from inference_patches.checkpoints.tensor_parallel import splits_vision, working_sizes
 from inference_patches.errors import SetupError
 from inference_patches.formats.schemes import Scheme
 from inference_patches.hosts import vllm as plugin
@@ -21,7 +22,6 @@ from inference_patches.ops import attention, gdn_projection
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.runtime.inventory import Gpu
 
-_LARGEST_SIZE = 16
 _HOST = "vLLM's own"
 
 
@@ -30,7 +30,7 @@ def _has_gdn(checkpoint: Checkpoint) -> bool:
 
 
 def _format(layout: Layout, modules: Sequence[str]) -> str:
-    scheme = layout.shared_scheme(modules)
+    scheme = layout.scheme(modules[0])
     return scheme.format if isinstance(scheme, Scheme) else "fp16"
 
 
@@ -41,9 +41,9 @@ def _route(
     routes: envs.Routes,
     our_decoder: bool,
 ) -> str:
-    format = _format(layout, linears[layer])
     if names.is_draft(layer):
         return "loaded only for MTP"
+    format = _format(layout, linears[layer])
     if not routes.linear:
         return _HOST
     if ".experts." in layer:
@@ -67,19 +67,16 @@ def _kind(layer: str) -> str:
     return re.sub(r"^.*?\.\d+\.|(?<=experts\.)\d+\.", "", names.bare(layer))
 
 
-def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Layout:
-    declared = checkpoint.declaration
-    layout = Layout(declared, checkpoint.headers)
-    is_packed = any(isinstance(scheme, Scheme) for _, scheme in declared.targets)
-    if all(gpu.capability <= VOLTA for gpu in gpus):
-        declared.require_volta_kernels()
-        if is_packed:
-            layout.refuse_foreign_experts(_has_gdn(checkpoint))
-        if is_packed and not launch.routes().linear:
-            raise SetupError("This checkpoint needs VLLM_SM70_QUANT_LINEAR, which is set to 0.")
-    if not declared.foreign_schemes():
-        layout.check()
+def check_layout(
+    diagnosis: Diagnosis, checkpoint: Checkpoint, selection: Selection, gpus: Sequence[Gpu]
+) -> Layout:
+    declared, on_volta = checkpoint.declaration, all(gpu.capability <= VOLTA for gpu in gpus)
+    is_packed = declared.is_packed
+    loaded = audit.check(checkpoint, selection, on_volta or not release.keeps_its_kernels())
+    if on_volta and is_packed and not launch.routes().linear:
+        raise SetupError("This checkpoint needs VLLM_SM70_QUANT_LINEAR, which is set to 0.")
 
+    layout = Layout(declared, checkpoint.headers)
     linears, routes = layout.linears(), launch.routes()
     is_dense_gdn = _has_gdn(checkpoint) and not checkpoint.text_config.get("num_experts")
     is_adopted = (is_packed and is_dense_gdn) or release.is_newer_only(checkpoint.config)
@@ -101,7 +98,7 @@ def check_layout(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gp
     }
     architecture = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
     diagnosis.note("checkpoint", "ok", f"{architecture}, {declared.method}")
-    return layout
+    return loaded
 
 
 def check_host(diagnosis: Diagnosis, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> None:
@@ -134,24 +131,32 @@ def check_attention(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
 
 
 def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, cards: int) -> int:
-    sizes = working_sizes(checkpoint.config, layout, _LARGEST_SIZE)
+    sizes = working_sizes(checkpoint.config, layout)
     listed = ", ".join(map(str, sizes))
     for other in ("--pipeline-parallel-size", "--data-parallel-size"):
         cards //= arguments.count(diagnosis.given, other) or 1
-    largest = max(size for size in sizes if size <= max(1, cards))
+    largest = max(size for size in sizes if size <= max(1, cards) and size.bit_count() == 1)
     ranks = arguments.count(diagnosis.given, "--tensor-parallel-size") or largest
     diagnosis.options["--tensor-parallel-size"] = str(ranks)
     diagnosis.model |= {"tensor_parallel_sizes": sizes, "tensor_parallel_size": ranks}
     if ranks in sizes:
         diagnosis.note("ranks", "ok", f"TP{ranks}; the sizes that work are {listed}")
     else:
-        diagnosis.note("ranks", "warning", f"TP{ranks} may be refused. These sizes work: {listed}.")
+        diagnosis.note(
+            "ranks", "fault", f"The model does not split {ranks} ways. These do: {listed}."
+        )
+    if not splits_vision(checkpoint.config, layout, ranks):
+        diagnosis.options["--mm-encoder-tp-mode"] = "data"
     return ranks
 
 
 def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
     """The parsers go by the chat template, since Qwen's models differ in how they call tools."""
-    given, options, template = diagnosis.given, diagnosis.options, checkpoint.chat_template
+    given, options, template = (
+        diagnosis.given,
+        diagnosis.options,
+        companions.chat_template(checkpoint.folder),
+    )
     if not str(checkpoint.config.get("model_type")).startswith("qwen"):
         return
     # Templates of models that do not think mention <think> too, but have no switch for it.

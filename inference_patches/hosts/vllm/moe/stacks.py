@@ -29,8 +29,12 @@ class ExpertStacks(torch.nn.Module):
         self.first = get_tp_group().rank_in_group * self.width
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self.loaded: set[tuple[int, str, str]] = set()
+        self.held = {
+            "w13": scheme,
+            "w2": scheme if self.width == width else scheme.cut_at(self.width),
+        }
         for stack, size in {"w13": (2 * self.width, hidden), "w2": (hidden, self.width)}.items():
-            for name, part in scheme.parts.items():
+            for name, part in self.held[stack].parts.items():
                 shape = count, size[0], part.shape(*size)[1]
                 self._add(stack, name, torch.zeros(shape, dtype=part.dtype))
             for name in ACTIVATION_SCALES:
@@ -53,25 +57,18 @@ class ExpertStacks(torch.nn.Module):
         module, is_down = f"{self.prefix}.{expert}.{projection}", projection == "down_proj"
         size = (self.hidden, self.whole_width)[:: 1 if is_down else -1]
         part = self.scheme.parts.get(name)
-        fits = (
-            part
-            and tensor.squeeze().shape
-            == torch.empty(part.shape(*size), device="meta").squeeze().shape
-        )
         if (
             not part
-            or not fits
+            or not part.takes(tensor.dtype)
+            or not part.fits(tensor.shape, *size)
             or expert >= self.count
-            or (tensor.itemsize == 1) != (part.dtype.itemsize == 1)
         ):
             raise CheckpointError(
                 f"{module}.{name}, {tensor.dtype} of shape {list(tensor.shape)}, has no place "
                 f"among {self.count} {self.scheme.name} experts. A layer's experts need one format."
             )
-        self.scheme.check_dtype(module, name, tensor.dtype)
-        lines = tensor.reshape(part.shape(*size))
-        if part.rows > 1:
-            lines = lines.repeat_interleave(part.rows, dim=0)[: size[0]]
+        held = self.held[_STACKS[projection]]
+        part, lines = held.parts[name], held.spread(name, tensor, *size)
         target = getattr(self, f"{_STACKS[projection]}_{name}").data[expert]
         if not is_down:
             target = target.chunk(2)[projection == "up_proj"]

@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 import torch
+from vllm.models.qwen4_exp.common import ngram_embedding
 from vllm.models.qwen4_exp.nvidia import model as host_model
 from vllm.models.qwen4_exp.nvidia import mtp
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import linear
+from inference_patches.hosts.vllm import linear, patching
 from inference_patches.hosts.vllm.decoder import contract
 from inference_patches.hosts.vllm.v0_35.sparse_attention import SparseAttention
 
@@ -25,11 +26,22 @@ def _build_in_fp16() -> None:
     host_model._remap_qsa_cache_scale_name = lambda name, layers: name
 
 
+def _read_the_tables_format_from_its_tensors() -> None:
+    @patching.wrap(ngram_embedding.Qwen4ExpPLEEmbeddingMethod, "from_quant_config")
+    def as_stored(choose: Any, quant_config: Any, prefix: str, declared: Any = None) -> Any:
+        layout = getattr(quant_config, "layout", None)
+        if not (layout and (parts := layout.parts(f"{prefix}.shard_0"))):
+            return choose(quant_config, prefix, declared)
+        formats = {torch.float8_e4m3fn: "float8_e4m3fn", torch.uint8: "nvfp4"}
+        return choose(None, prefix, formats.get(parts["weight"].dtype))
+
+
 def before_load(routes: envs.Routes, vllm_config: Any) -> None:
     if hasattr(vllm_config.model_config.hf_text_config, "hc_count") and not routes.decoder:
         flags = f"{envs.QUANT_LINEAR.name}=1 and {envs.ATTENTION.name}=1"
         raise SetupError(f"In FP16, a model with hyper-connections needs {flags}.")
     _build_in_fp16()
+    _read_the_tables_format_from_its_tensors()
 
 
 def after_load(model: torch.nn.Module, routes: envs.Routes) -> None:

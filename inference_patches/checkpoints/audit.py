@@ -1,0 +1,39 @@
+"""All that can be known of a checkpoint before its weights load. `doctor` and the loader ask."""
+
+from inference_patches.checkpoints import architecture, companions, documents, names
+from inference_patches.checkpoints.files import Checkpoint
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.selection import Selection
+from inference_patches.errors import CheckpointError
+
+
+def loaded_layout(checkpoint: Checkpoint, selection: Selection) -> Layout:
+    is_tied = checkpoint.config.get("tie_word_embeddings")
+    headers = {
+        name: header
+        for name, header in checkpoint.headers.items()
+        if selection.loads(name) and not (is_tied and names.bare(name).startswith("lm_head."))
+    }
+    return Layout(checkpoint.declaration, headers)
+
+
+def check(checkpoint: Checkpoint, selection: Selection, on_volta: bool) -> Layout:
+    """Returns the layout of what is loaded."""
+    lacks_draft = checkpoint.headers and not any(map(names.is_draft, checkpoint.headers))
+    if selection.draft and checkpoint.has_gdn_layers and lacks_draft:
+        raise CheckpointError(
+            "MTP needs a draft layer, and this checkpoint was saved without its mtp.* tensors. "
+            "Drop --speculative-config, or take a checkpoint that has them."
+        )
+    layout = loaded_layout(checkpoint, selection)
+    layout.check()
+    if on_volta:
+        layout.require_volta_kernels(checkpoint.has_gdn_layers)
+    architecture.check(checkpoint, selection, layout.sizes())
+
+    documents.read_object(checkpoint.folder / "generation_config.json")
+    if selection.tokenizer:
+        companions.check_tokenizer(checkpoint.folder)
+    if selection.vision and checkpoint.has_gdn_layers and "vision_config" in checkpoint.config:
+        companions.check_processors(checkpoint.folder)
+    return layout
