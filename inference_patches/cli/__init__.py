@@ -35,8 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     verify = command(
         "verify",
         "Check the operators on every visible card, with no model. `verify stream` compares a "
-        "MODEL's sampled output with the fusions on and off.",
-        usage="inference-patches verify [SUITE | stream MODEL [vLLM arguments]]",
+        "MODEL's sampled output with the fusions on and off, and `verify range` shows how near "
+        "its activations come to FP16's limit.",
+        usage="inference-patches verify [SUITE | {stream,range} MODEL [vLLM arguments]]",
     )
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
     bench = command(
@@ -61,8 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # After these commands, the rest is vLLM's to parse.
     if words[:1] == ["serve"] and not asks_for_help:
         options = argparse.Namespace(command="serve", arguments=words[1:])
-    elif words[:2] == ["verify", "stream"] and not asks_for_help:
-        options = argparse.Namespace(command="verify", suite="stream", arguments=words[2:])
+    elif words[:2] in (["verify", "stream"], ["verify", "range"]) and not asks_for_help:
+        options = argparse.Namespace(command="verify", suite=words[1], arguments=words[2:])
     elif words[:2] == ["bench", "token"]:
         options, rest = _parser().parse_known_args(words)
         options.arguments = rest

@@ -36,7 +36,8 @@ def _model_and_arguments(words: list[str]) -> tuple[str, list[str]]:
 
 
 def _curl(command: launch.Launch) -> str:
-    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
+    hello = [{"role": "user", "content": "Hello"}]
+    body = {"messages": hello, "max_tokens": 32, "reasoning_effort": "none"}
     words = ["curl", f"{command.url()}/v1/chat/completions", "-H", "Content-Type: application/json"]
     if "--api-key" in given_options(command.arguments) or "VLLM_API_KEY" in os.environ:
         words += ["-H", "Authorization: Bearer YOUR_KEY"]

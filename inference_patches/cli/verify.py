@@ -4,11 +4,12 @@ from argparse import Namespace
 from collections import Counter
 
 import torch
+from tabulate import tabulate
 
 from inference_patches import suites
 from inference_patches.errors import SetupError
 from inference_patches.runtime import devices, native
-from inference_patches.suites import stream
+from inference_patches.suites import headroom, stream
 
 _OUTCOMES = {True: "ok", False: "FAULT", None: "skipped"}
 
@@ -24,7 +25,30 @@ def _compare_streams(arguments: list[str]) -> int:
     return int(len(digests) != 1)
 
 
+def _show_range(arguments: list[str]) -> int:
+    if not arguments:
+        raise SetupError("Name the checkpoint to measure: `verify range MODEL [vLLM arguments]`.")
+    peaks = headroom.measure(arguments)
+    rows = [
+        (layer, f"{value:,.1f}", f"{value / headroom.LIMIT:.2%}", place)
+        if value <= headroom.LIMIT
+        else (layer, "overflow", "", place)
+        for layer, value, place in peaks
+    ]
+    headers = "layer", "largest", f"of {headroom.LIMIT:,.0f}", "where"
+    print(tabulate(rows, headers, disable_numparse=True, colalign=["right"] * 3))
+    layer, value, place = max(peaks, key=lambda peak: peak.value)
+    if value > headroom.LIMIT:
+        print(f"\nFAULT: layer {layer} overflows FP16 first, at {place}. Take another checkpoint.")
+        return 1
+    times = headroom.LIMIT / value
+    print(f"\nNothing overflowed. Layer {layer} has the least headroom: {times:,.1f}x.")
+    return 0
+
+
 def run(options: Namespace) -> int:
+    if options.suite == "range":
+        return _show_range(options.arguments)
     if options.suite == "stream":
         return _compare_streams(options.arguments)
     chosen = suites.find("verify", options.suite)

@@ -5,7 +5,7 @@ import hashlib
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,7 +43,12 @@ def _request(server: "Server", fusions: str) -> Request:
 
 
 @contextlib.contextmanager
-def serving(arguments: Sequence[str], fusions: str, scratch: Path) -> Iterator["Server"]:
+def serving(
+    arguments: Sequence[str],
+    fusions: str,
+    scratch: Path,
+    environment: Mapping[str, str] | None = None,
+) -> Iterator["Server"]:
     """`arguments` are those of `serve`. Run one such server at a time: each may fill the cards."""
     launch.require_plugin()
     from inference_patches.hosts.vllm.server import Server  # needs vLLM's dependencies
@@ -53,7 +58,7 @@ def serving(arguments: Sequence[str], fusions: str, scratch: Path) -> Iterator["
     command.append("--no-enable-prefix-caching")
     print(f"Starting with the fusions {fusions}, which takes minutes.", file=sys.stderr)
     flags = dict.fromkeys((flag.name for flag in _FUSIONS), fusions)
-    with Server(command, flags, scratch / "log", Path.cwd()) as server:
+    with Server(command, {**flags, **(environment or {})}, scratch / "log", Path.cwd()) as server:
         yield server.wait_until_ready()
 
 

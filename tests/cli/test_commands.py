@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from inference_patches.cli import main
 from inference_patches.ops import linear
 from inference_patches.runtime import devices
+from inference_patches.suites import headroom, stream
 from inference_patches.suites import linear as linear_suite
-from inference_patches.suites import stream
 from inference_patches.suites.support import checks
+from tests.oracles import model as oracles
+from tests.support import agent
+from tests.support.checkpoints import OVERFLOW, with_an_overflow
 
 
 @pytest.fixture
@@ -68,6 +72,7 @@ def test_a_written_guard_spoils_the_result():
     [
         (["verify", "nope"], {}, "Choose from: attention, decode, dsv4, gdn, hc, linear, moe."),
         (["verify", "stream"], {}, "Name the checkpoint"),
+        (["verify", "range"], {}, "Name the checkpoint"),
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
         (["bench", "token", "-tp", "4"], {}, "need a checkpoint"),
@@ -111,6 +116,46 @@ def test_verify_stream_on_a_relative_path(checkpoint, monkeypatch, capsys):
 def test_verify_stream_passes_on_why_a_server_did_not_start(capsys):
     assert main(["verify", "stream", "./no-such-model"]) == 2
     assert "it has no config.json" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_verify_range_gives_the_oracles_peaks_and_names_the_first_overflow(
+    checkpoint, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(headroom, "_PROMPTS", ["How warm?"])
+    assert main(["verify", "range", str(checkpoint), "--language-model-only"]) == 0
+    rows = re.findall(r"^ *(\d+|head) +([\d,.]+) +[\d.]+%  (.*)", capsys.readouterr().out, re.M)
+    assert [row[0] for row in rows] == ["0", "1", "2", "3", "head"]
+
+    tokenizer, model = AutoTokenizer.from_pretrained(checkpoint), oracles.load(checkpoint)
+    tokens = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "How warm?"}], add_generation_prompt=True
+    )["input_ids"]
+    tokens += tokenizer.convert_tokens_to_ids(agent.SCRIPT[1:-1])
+    peaks = [[] for _ in range(4)]
+    for own, layer in zip(peaks, model.model.language_model.layers, strict=True):
+        for module in layer.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_hook(
+                    lambda _, x, out, own=own: own.extend((x[0].abs().max(), out.abs().max()))
+                )
+    oracles.log_probabilities(model, tokens)
+    assert [float(row[1]) for row in rows[:4]] == pytest.approx(list(map(max, peaks)), abs=0.1)
+
+    monkeypatch.setattr(headroom, "_PROMPTS", [OVERFLOW])
+    folder = with_an_overflow(checkpoint, tmp_path / "model")
+    assert main(["verify", "range", str(folder), "--language-model-only"]) == 1
+    assert "layer 0 overflows FP16 first, at mlp.down_proj input" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("suite", ["linear", "gdn", "decode", "attention", "moe", "hc", "dsv4"])
+def test_each_bench_that_needs_no_server_runs_to_its_end(suite):
+    command = [sys.executable, "-m", "inference_patches", "bench", suite]
+    result = subprocess.run(command, capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == 0 and "ours_us" in result.stdout, result.stderr
 
 
 @pytest.mark.gpu

@@ -29,7 +29,7 @@ TARGETS = {
     "models.qwen4_exp.nvidia.mtp": ["HyperConnectionConfig"],
     "models.qwen4_exp.nvidia.hyperconnection:GatedResidual": ["mix", "combine", "combine_and_mix"],
     "model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": [
-        *("forward_cuda", "_forward_core", "_output_projection", "get_cache_checkpoint_alignment")
+        *("forward_cuda", "_forward_core", "split_ba", "get_cache_checkpoint_alignment")
     ],
     "platforms.cuda:CudaPlatform": [
         *("import_kernels", "is_arch_support_pdl", "use_custom_allreduce"),

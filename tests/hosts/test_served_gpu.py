@@ -15,8 +15,8 @@ from inference_patches.checkpoints.demo import demo_checkpoint
 from inference_patches.hosts.vllm import release
 from inference_patches.hosts.vllm.server import Server
 from tests.oracles import model as oracles
-from tests.support import agent, layouts, mixtures, served, soak
-from tests.support.checkpoints import small_mistral, with_draft_layer
+from tests.support import agent, clients, layouts, mixtures, served, soak
+from tests.support.checkpoints import small_mistral, with_an_overflow, with_draft_layer
 from tests.support.served import DRAFTS, E4M3, MTP, NO_INDUCTOR
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
@@ -51,6 +51,8 @@ CASES = {
     "sliding-window": (1, [*SMALL, *NO_INDUCTOR], {}),
     "experts": (1, TEXT, {}),
     "experts-tp2": (2, TEXT, {}),
+    "clients": (1, TEXT, clients.ENVIRONMENT),
+    "clients-speculation": (2, [*TEXT, *MTP], clients.ENVIRONMENT),
     "chat": (1, SMALL, {}),
     "gptq": (1, [*TEXT, *NO_INDUCTOR], {}),
 }
@@ -81,6 +83,8 @@ def model_for(name, checkpoint, scratch):
     if name.startswith("experts"):
         writer.write_checkpoint(folder, mixtures.QWEN)
         return folder
+    if name.startswith("clients"):
+        return with_draft_layer(with_an_overflow(checkpoint, scratch / f"{name}-overflow"), folder)
     if name == "chat":
         return demo_checkpoint("chat")
     if name in ("speculation", "invariant", "invariant-speculation"):
@@ -254,6 +258,24 @@ def test_the_chat_demo_answers(ready):
 @on("tp1")
 def test_the_openai_client_gets_reasoning_tool_calls_and_json(ready):
     agent.assert_serves_an_agent(ready[0])
+
+
+@on("clients")
+@pytest.mark.parametrize("check", clients.CHECKS)
+def test_stock_clients(ready, check):
+    check(clients.Clients(ready[0]))
+
+
+@on("clients")
+def test_an_overflow_spoils_no_cached_prefix(ready):
+    clients.assert_an_overflow_spoils_no_cached_prefix(clients.Clients(ready[0]), 2600)
+
+
+@on("clients-speculation")
+def test_an_overflow_among_drafts_is_an_error_and_the_server_goes_on(ready):
+    connected = clients.Clients(ready[0])
+    clients.an_overflow_is_an_error_with_cause_and_cure_in_each_api(connected)
+    clients.each_api_completes_a_tool_round_trip_with_the_same_prompt(connected)
 
 
 @on("tp1", "tp4")

@@ -22,6 +22,7 @@ from tests.oracles import model as oracle
 SERVE = [sys.executable, "-m", "inference_patches", "serve"]
 COUNT_CACHED = "--enable-prompt-tokens-details"
 STANDIN = Path(__file__).parents[1] / "standin"
+KEY = "the-tests-key"
 TOLERANCE = 0.05
 FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
 PACKED = "linear: 3 fp16, 11 fp8"

@@ -12,8 +12,14 @@ ATTENTION_BACKEND = "inference_patches.hosts.vllm.attention.VoltaBackend"
 
 def register(routes: Routes) -> None:
     mends.stop_with_streams_open()
+    if routes.in_fp16:
+        from inference_patches.hosts.vllm import detection, overflow, shard_loading
+
+        detection.check_before_loading()
+        shard_loading.install()
+        overflow.end_overflowed_requests()
     if routes.linear:
-        from inference_patches.hosts.vllm import completeness, detection, quantization
+        from inference_patches.hosts.vllm import completeness, quantization
 
         quantization.register()
         detection.install()
@@ -32,6 +38,22 @@ def before_load(routes: Routes) -> None:
         block.install()
 
 
+def _hand_on_the_residual_whole(model: Any) -> None:
+    """These layers keep it in FP32, and a later pipeline stage would take it in FP16."""
+    from inference_patches.hosts.vllm.decoder.contract import layers_of
+
+    make = getattr(model, "make_empty_intermediate_tensors", None)
+    if make is None or not any(map(layers_of, model.modules())):
+        return
+
+    def with_fp32_residual(*args: Any, **kwargs: Any) -> Any:
+        buffers = make(*args, **kwargs)
+        buffers["residual"] = buffers["residual"].float()
+        return buffers
+
+    model.make_empty_intermediate_tensors = with_fp32_residual
+
+
 def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
     from inference_patches.hosts.vllm import attention, gdn, sampling
     from inference_patches.hosts.vllm.decoder.route import route
@@ -39,6 +61,7 @@ def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None
 
     if routes.decoder and admission.has_gpu():
         sampling.install(torch.device("cuda", torch.cuda.current_device()))
+    _hand_on_the_residual_whole(model)
     has_our_experts = block.finish_all(model)
     in_our_decoder = route(model, routes, vllm_config)
     for module in list(model.modules()):

@@ -15,7 +15,7 @@ import vllm.envs
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission, loopback, release, report
+from inference_patches.hosts.vllm import admission, api, loopback, release, report
 from inference_patches.runtime import native
 
 
@@ -42,6 +42,7 @@ def install(routes: Routes) -> None:
     build = f"{metadata.version('inference-patches')}+{native.kernel_hash()}"
     vllm.envs.environment_variables["INFERENCE_PATCHES_BUILD"] = lambda: build
 
+    api.install()
     host = release.find("hooks")
     host.register(routes)
     # No registry offers a call before the model is built or after all its weights are in.

@@ -107,4 +107,7 @@ def plan(
     settings = SILENT | ({} if spans_machines(options) else LOOPBACK) | dict(settings)
     environment = _flags(gpus) | {name: os.environ.get(name, v) for name, v in settings.items()}
     added = [word for pair in defaults.items() if pair[0] not in options for word in pair if word]
+    base_name = os.path.basename(os.path.abspath(model))
+    if os.path.isdir(model) and base_name != model and "--served-model-name" not in options:
+        added = ["--served-model-name", model, base_name, *added]
     return Launch(environment, [model, *added, *arguments])

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_tp_group
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from inference_patches.hosts.vllm import step_outputs
 from inference_patches.ops import peer_agreement
 from inference_patches.runtime.peer_channel import SERVING_SECONDS, PeerChannel
 
@@ -33,30 +33,18 @@ def _channels() -> list[PeerChannel]:
     return [outcome for outcome in _outcomes.values() if isinstance(outcome, PeerChannel)]
 
 
-class _CheckedOutput(AsyncModelRunnerOutput):
-    def __init__(self, output: AsyncModelRunnerOutput, fences: list[Callable[[], None]]) -> None:
-        self._output, self._fences = output, fences
-
-    def get_output(self) -> ModelRunnerOutput:
-        for wait in self._fences:
-            wait()
-        return self._output.get_output()
-
-    def get_kv_connector_output(self) -> Any:
-        return self._output.get_kv_connector_output()
-
-
 def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def checked_step(*args: Any, **kwargs: Any) -> Any:
         output = step(*args, **kwargs)
         if output is None or not (fences := [channel.fence() for channel in _channels()]):
             return output
-        if isinstance(output, AsyncModelRunnerOutput):
-            return _CheckedOutput(output, fences)
-        for wait in fences:
-            wait()
-        return output
+
+        def wait_for_all(_: Any) -> None:
+            for wait in fences:
+                wait()
+
+        return step_outputs.checked(output, wait_for_all)
 
     return checked_step
 

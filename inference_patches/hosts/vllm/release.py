@@ -14,6 +14,14 @@ _QWEN = "vllm.models.qwen3_5.nvidia.model"
 PLACES = {
     "hooks": ("inference_patches.hosts.vllm.v0_19", "inference_patches.hosts.vllm.v0_35.hooks"),
     "launcher": ("vllm.entrypoints.launcher", "vllm.entrypoints.launchers.launcher"),
+    "key check": (
+        "vllm.entrypoints.openai.server_utils",
+        "vllm.entrypoints.serve.middleware.authenticate",
+    ),
+    "generation error": (
+        "vllm.entrypoints.openai.engine.protocol:GenerationError",
+        "vllm.exceptions:GenerationError",
+    ),
     "GDN layer": (
         f"{_LAYERS}.mamba.gdn_linear_attn:GatedDeltaNetAttention",
         f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",

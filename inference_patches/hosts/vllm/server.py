@@ -42,6 +42,8 @@ class Server:
         self._log = log
         self._session = requests.Session()
         self._session.trust_env = False  # no proxy for loopback
+        if key := {**os.environ, **environment}.get("VLLM_API_KEY"):
+            self._session.headers["Authorization"] = f"Bearer {key}"
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],

@@ -42,7 +42,7 @@ class DecoderNorm(torch.nn.Module):
         self.fused, self.sums_ranks = fused, sums_ranks
 
     def _norm(self, residual: torch.Tensor | None) -> Norm:
-        # A later pipeline stage gets its residual in FP16.
+        # A host's layer starts its residual from the embedding, which is FP16.
         return Norm(
             None if residual is None else residual.float(), self.weight, self.variance_epsilon
         )

@@ -8,13 +8,21 @@ import torch
 
 from inference_patches.envs import QUANT_LINEAR, Routes
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import FIRST_VERSION, fp16_routes, hyper_connection
+from inference_patches.hosts.vllm import FIRST_VERSION, api, fp16_routes, hyper_connection, patching
 
 _CAST_TO_FP16 = "torch.bfloat16 into parameter with dtype torch.float16"
 
 
 def register(routes: Routes) -> None:
     fp16_routes.register(routes)
+    if api.is_this_process():
+        from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+
+        # It would move them to the top, so that each new one would cost the whole cached prefix.
+        @patching.wrap(AnthropicServingMessages, "_should_merge_inline_system")
+        def leaving_them_in_place(should_merge: Any, serving: Any, renderer: Any) -> bool:
+            return not api.is_mended(renderer.renderer) and should_merge(serving, renderer)
+
     # It would warn of every tensor of a BF16 checkpoint.
     logging.getLogger("vllm.model_executor.models.utils").addFilter(
         lambda record: not record.getMessage().endswith(_CAST_TO_FP16)
@@ -35,10 +43,42 @@ def _refuse_other_experts() -> None:
             )
 
 
+def _watch_logits() -> None:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+    from inference_patches.hosts.vllm import overflow
+
+    def watching(sample: Any, sampler: Any, logits: torch.Tensor, batch: Any, *rest: Any) -> Any:
+        overflow.watch(logits, batch.req_ids, batch.cu_num_logits_np.tolist())
+        return sample(sampler, logits, batch, *rest)
+
+    for sampler_class in (Sampler, RejectionSampler):
+        patching.wrap(sampler_class, "__call__")(watching)
+    overflow.mark_outputs(GPUModelRunner)
+
+
+def _keep_the_residual_in_fp32() -> None:
+    """Where the layers stay vLLM's, it would round the stream to FP16 before each norm."""
+    from vllm.models.qwen3_5.nvidia.model import Qwen3_5RMSNorm
+    from vllm.platforms import current_platform
+
+    from inference_patches.ops import stream_norm
+
+    stream_norm.prepare(torch.empty(0, device=current_platform.device_type).device)
+
+    @patching.wrap(Qwen3_5RMSNorm, "forward")
+    def in_fp32(forward: Any, norm: Any, x: torch.Tensor, residual: Any = None) -> Any:
+        if residual is None or stream_norm.weight_refusal(norm.weight):
+            return forward(norm, x, residual)
+        return stream_norm.run(x, residual.float(), norm.weight.data, norm.variance_epsilon)
+
+
 def before_load(routes: Routes, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
-    from inference_patches.hosts.vllm import peer_guard, tuning
+    from inference_patches.hosts.vllm import peer_guard, shard_loading, tuning
 
     peer_guard.guard(Worker)
     if routes.in_fp16:
@@ -47,6 +87,9 @@ def before_load(routes: Routes, vllm_config: Any) -> None:
         gdn.register(routes)
         tuning.pin_gdn_prefill()
         _refuse_other_experts()
+        _watch_logits()
+        _keep_the_residual_in_fp32()
+        shard_loading.install_for_drafts()
         fp16_routes.before_load(routes)
         flash_next.before_load(routes, vllm_config)
 
