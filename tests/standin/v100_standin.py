@@ -32,6 +32,31 @@ def _disguise_for_vllm_and_torch(platform):
     properties.major, properties.minor, properties.multi_processor_count = 7, 0, SMS
 
 
+def _gather_inside_graphs():
+    """A draft's graph gathers its logits. NCCL can be captured and gloo cannot, so we sum instead."""
+    from vllm.distributed.parallel_state import GroupCoordinator
+
+    from inference_patches.hosts.vllm import peer_guard
+    from inference_patches.ops import all_reduce
+
+    gather, width = GroupCoordinator._all_gather_out_place, 4096
+
+    def by_a_sum(group, share, dim):
+        if not torch.cuda.is_current_stream_capturing():
+            return gather(group, share, dim)
+        own = share.contiguous().flatten().view(torch.uint8)  # FP16 has each byte exactly
+        rows = share.new_zeros((group.world_size, len(own) + -len(own) % width), dtype=torch.half)
+        rows[group.rank_in_group, : len(own)] = own
+        total = torch.empty_like(rows)
+        all_reduce.reduce_into(
+            total.view(-1, width), rows.view(-1, width), peer_guard.open_channel()
+        )
+        shares = total[:, : len(own)].byte().contiguous().view(share.dtype)
+        return torch.cat(shares.view(-1, *share.shape).unbind(), dim)
+
+    GroupCoordinator._all_gather_out_place = by_a_sum
+
+
 def _share_the_first_gpu(platform):
     """NCCL refuses two ranks on a card, so gloo stands in. vLLM's IPC all-reduce stays."""
     from unittest import mock
@@ -45,6 +70,7 @@ def _share_the_first_gpu(platform):
     platform.dist_backend = "gloo"
     platform.is_fully_connected = _constant(True)
     custom_all_reduce._can_p2p = lambda *args, **kwargs: True
+    _gather_inside_graphs()
     init_device = Worker.init_device
 
     def init_first_device(worker):

@@ -26,6 +26,13 @@ def check(function):
     return function
 
 
+def prompt_tokens(message):
+    """Anthropic's API counts those that were read from the cache, or written to it, apart."""
+    usage = message.usage
+    cached = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
+    return usage.input_tokens + sum(filter(None, cached))
+
+
 class Clients:
     def __init__(self, server):
         self.server = server
@@ -88,7 +95,7 @@ def each_effort_becomes_the_nearest_that_the_template_has(clients):
             == length
         )
         reply = clients.message(max_tokens=1, output_config={"effort": effort})
-        assert reply.usage.input_tokens == length
+        assert prompt_tokens(reply) == length
 
 
 @check
@@ -118,7 +125,7 @@ def instructions_are_all_in_the_prompt_and_leave_earlier_turns_as_they_were(clie
         length = clients.length(later)
         assert clients.respond(later, max_output_tokens=1).usage.input_tokens == length
     inline = [QUESTION, answer, {"role": "system", "content": "THREE"}, QUESTION]
-    assert clients.message(inline, system="ONE\n\nTWO", max_tokens=1).usage.input_tokens == length
+    assert prompt_tokens(clients.message(inline, system="ONE\n\nTWO", max_tokens=1)) == length
 
 
 @check
@@ -150,7 +157,7 @@ def each_api_completes_a_tool_round_trip_with_the_same_prompt(clients):
             {"role": "user", "content": [result]},
         ]
         second = clients.message([QUESTION, *turns], tools=tools, stream=stream)
-        assert second.usage.input_tokens - reply.usage.input_tokens == growth
+        assert prompt_tokens(second) - prompt_tokens(reply) == growth
 
         tools = [{"type": "function", **WEATHER}]
         reply = clients.respond(tools=tools, stream=stream)
