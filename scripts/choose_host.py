@@ -9,7 +9,7 @@ from inference_patches.checkpoints import files
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import NEWER_VERSION, release
-from inference_patches.hosts.vllm.arguments import given_options, split_model
+from inference_patches.serving.arguments import given_options, split_model
 
 
 def needs_the_newer(words: list[str]) -> bool:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 CONSTRAINTS = Path(__file__).resolve().parents[1] / "constraints"
 _START_UP = {
-    "vllm-0.35.0": "import inference_patches.hosts.vllm.v0_35.old_torch as old; old.fill_in()\n"
+    "vllm-0.35.0": "import inference_patches.hosts.vllm.releases.v0_35.old_torch as old; "
+    "old.fill_in()\n"
 }
 
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import settings
 
 from inference_patches import envs
-from inference_patches.checkpoints import shapes, writer
-from inference_patches.hosts.vllm.launch import LOOPBACK, SILENT
+from inference_patches.serving.launch import LOOPBACK, SILENT
+from inference_patches.synthetic import shapes, writer
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

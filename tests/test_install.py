@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
 from scripts import prepare
 from tests.support import served
 

@@ -1,4 +1,4 @@
-"""Imports run one way, and only hosts/ knows a host."""
+"""Imports run one way, and only hosts/ and the benchmarks' baselines know a host."""
 
 import ast
 from pathlib import Path
@@ -10,9 +10,12 @@ PACKAGE = ROOT / "inference_patches"
 LAYERS = [
     {"errors", "__init__"},
     {"envs"},
+    {"releases"},
     {"formats", "runtime"},
     {"ops", "checkpoints"},
+    {"synthetic"},
     {"hosts", "dsv4"},
+    {"serving"},
     {"suites"},
     {"cli"},
     {"__main__"},
@@ -37,7 +40,9 @@ def test_imports_point_down(part):
     assert files
     for file in files:
         for top, *rest in imports(file):
-            assert top not in ("vllm", "sglang") or part == "hosts", file
+            assert top not in ("vllm", "sglang") or part == "hosts" or "baselines" in file.parts, (
+                file
+            )
             if top == "inference_patches":
                 assert rest[0] == part or height(rest[0]) < height(part), (file, rest)
 

@@ -1,1 +1,1 @@
-"""Whole checkpoints: what their configs allow, and a writer of random ones."""
+"""Reads a checkpoint's config and headers, checks them, and counts what they will take."""

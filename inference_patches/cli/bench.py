@@ -7,8 +7,8 @@ from tabulate import tabulate
 
 from inference_patches import suites
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm.arguments import split_model
 from inference_patches.runtime import devices, native
+from inference_patches.serving.arguments import split_model
 
 
 def run(options: Namespace) -> int:

@@ -7,10 +7,10 @@ from argparse import Namespace
 
 from tabulate import tabulate
 
-from inference_patches.hosts.vllm import doctor
-from inference_patches.hosts.vllm.doctor.diagnosis import Diagnosis, Finding
-from inference_patches.hosts.vllm.launch import Launch
 from inference_patches.runtime import inventory
+from inference_patches.serving import doctor
+from inference_patches.serving.doctor.diagnosis import Diagnosis, Finding
+from inference_patches.serving.launch import Launch
 
 _STATUSES = {"ok": "ok", "warning": "warning", "fault": "FAULT"}
 

@@ -6,11 +6,11 @@ import shlex
 import sys
 from argparse import Namespace
 
-from inference_patches.checkpoints import demo
 from inference_patches.cli.doctor import describe
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import doctor, launch
-from inference_patches.hosts.vllm.arguments import given_options, split_model, without_option
+from inference_patches.serving import doctor, launch
+from inference_patches.serving.arguments import given_options, split_model, without_option
+from inference_patches.synthetic import demo
 
 _DEMO_NOTICES = {
     "random": "No MODEL before the options: serving a small Qwen3.8-shaped one.\n"

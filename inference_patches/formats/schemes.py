@@ -7,14 +7,14 @@ from typing import NamedTuple, Protocol
 import torch
 
 from inference_patches.errors import CheckpointError
-from inference_patches.formats import stored_linear
+from inference_patches.formats import packed
 from inference_patches.formats.packed import BLOCK, GROUP, PackedWeight
 
 # Activations stay FP16, so their scales are read by nobody.
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")
 
 
-class Stored(Protocol):
+class Shaped(Protocol):
     """A tensor, or its header."""
 
     @property
@@ -49,18 +49,19 @@ class Scheme(NamedTuple):
     name: str
     format: str  # once packed
     parts: dict[str, Part]  # by the last word of the tensor's name, the codes first
+    divides: bool = False  # by its last scale, where the others multiply
 
     @property
     def input_granule(self) -> int:
         """Ranks can split the inputs only at multiples of this."""
         return min(GROUP, max(part.inputs for part in self.parts.values()))
 
-    def matrix_shape(self, stored: Mapping[str, Stored]) -> tuple[int, int]:
+    def matrix_shape(self, stored: Mapping[str, Shaped]) -> tuple[int, int]:
         name, codes = next(iter(self.parts.items()))
         shape = stored[name].shape or [1]
         return shape[0], shape[-1] * codes.inputs
 
-    def misfit(self, module: str, stored: Mapping[str, Stored]) -> str | None:
+    def misfit(self, module: str, stored: Mapping[str, Shaped]) -> str | None:
         """Why the module's tensors are not in this scheme, or None if they are."""
         if missing := [name for name in self.parts if name not in stored]:
             return f"The checkpoint has no {module}.{missing[0]}, which {self.name} needs"
@@ -73,7 +74,7 @@ class Scheme(NamedTuple):
                 return f"{module}.{name} has shape {shape}, and {self.name} needs {expected}"
         return None
 
-    def check(self, module: str, stored: Mapping[str, Stored]) -> None:
+    def check(self, module: str, stored: Mapping[str, Shaped]) -> None:
         if reason := self.misfit(module, stored):
             raise CheckpointError(f"{reason}. Download it again.")
 
@@ -93,13 +94,19 @@ class Scheme(NamedTuple):
             return lines[:, : part.shape(rows, inputs)[1]]
         return lines
 
-    def pack(self, stored: stored_linear.Stored) -> PackedWeight:
-        """Takes over the codes' memory."""
-        if self.format != "nvfp4":  # FP8's scales go by two names, whatever they cover
-            codes, scales = (stored[name] for name in self.parts)
-            name = "weight_scale_inv" if self.format == "fp8_block" else "weight_scale"
-            stored = {"weight": codes, name: scales}
-        return stored_linear.pack(stored, in_place=True)
+    def pack(self, spread: Mapping[str, torch.Tensor], in_place: bool = True) -> PackedWeight:
+        """`in_place` overwrites the codes: a second LM head would not fit a full card."""
+        codes, *scales = (spread[name] for name in self.parts)
+        if self.format == "fp16":
+            return packed.pack_fp16(codes, in_place)
+        if self.format == "fp8_block":
+            return packed.pack_fp8_block(codes, scales[0][:: packed.QUAD], in_place)
+        row_scales = scales[-1].float().flatten().expand(len(codes))
+        if self.format == "fp8":
+            return packed.pack_fp8(codes, row_scales, in_place)
+        return packed.pack_nvfp4(
+            codes, scales[0], 1 / row_scales if self.divides else row_scales, in_place
+        )
 
 
 _E4M3 = {"weight": Part(torch.float8_e4m3fn, 1, 1)}
@@ -107,6 +114,7 @@ _NIBBLES = Part(torch.uint8, 1, 2)
 _GROUP_SCALES = {"weight_scale": Part(torch.float8_e4m3fn, 1, GROUP)}
 _ONE_SCALE = Part(torch.float32)
 
+UNQUANTIZED = Scheme("16-bit", "fp16", {"weight": Part(torch.float16, 1, 1)})
 FP8_TENSOR = Scheme("per-tensor FP8", "fp8", _E4M3 | {"weight_scale": _ONE_SCALE})
 FP8_CHANNEL = Scheme("channel FP8", "fp8", _E4M3 | {"weight_scale": Part(torch.float32, 1)})
 FP8_BLOCK = Scheme(
@@ -116,9 +124,10 @@ NVFP4 = Scheme(
     "NVFP4",
     "nvfp4",
     {"weight_packed": _NIBBLES, **_GROUP_SCALES, "weight_global_scale": _ONE_SCALE},
+    divides=True,
 )
-MODELOPT_NVFP4 = NVFP4._replace(
-    parts={"weight": _NIBBLES, **_GROUP_SCALES, "weight_scale_2": _ONE_SCALE}
+MODELOPT_NVFP4 = Scheme(
+    "NVFP4", "nvfp4", {"weight": _NIBBLES, **_GROUP_SCALES, "weight_scale_2": _ONE_SCALE}
 )
 
 

@@ -11,7 +11,7 @@ from inference_patches.formats.packed import GROUP
 from inference_patches.ops import stream_norm
 from inference_patches.ops.stream_norm import MAX_WIDTH, Norm, Normed
 from inference_patches.runtime import devices
-from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.runtime.ranks.peer_channel import PeerChannel
 
 # Beyond this, bytes count for more than latency, and the channel sends each value twice its size.
 MAX_FAST_TOKENS = 16

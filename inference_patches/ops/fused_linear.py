@@ -10,11 +10,11 @@ import torch
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.ops import gated_product, library, linear, stream_norm
 from inference_patches.ops.stream_norm import Norm
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
 Result = tuple[torch.Tensor, torch.Tensor]  # the product, and the norm's sum or else nothing
 NO_NORM = None, None, 0.0
-_MAX_NORMED_WIDTH = 5120  # one block must hold all of x
+_MAX_NORMED_WIDTH = native.limit("gemv_width")  # one block must hold all of x
 
 
 def prepare(device: torch.device) -> None:

@@ -3,9 +3,9 @@
 import torch
 
 from inference_patches.ops import library
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
-UNIT = 8
+UNIT = native.limit("unit_values")
 
 
 def prepare(device: torch.device) -> None:

@@ -11,9 +11,9 @@ import torch
 
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.ops import fused_linear, library, linear, stream_norm
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
-MAX_TOKENS = 16
+MAX_TOKENS = native.limit("projection_tokens")
 Outputs = tuple[torch.Tensor, ...]  # qkv, z, b, a and zeros of z's shape, each [tokens, width]
 
 

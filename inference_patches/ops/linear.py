@@ -9,10 +9,10 @@ from inference_patches import envs
 from inference_patches.formats import packed
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.ops import library
-from inference_patches.runtime import devices, workspace
+from inference_patches.runtime import devices, native, workspace
 
 # Up to here the kernels read the packed weight themselves; above, cuBLAS reads an FP16 copy.
-MAX_KERNEL_TOKENS = 64
+MAX_KERNEL_TOKENS = native.limit("mma_tokens")
 _CHUNK_ALIGNMENT = 32  # rows, which keeps cuBLAS on its aligned kernels
 
 

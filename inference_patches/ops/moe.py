@@ -7,9 +7,10 @@ import torch
 from inference_patches.formats import packed
 from inference_patches.formats.packed import GROUP, PackedWeight
 from inference_patches.ops import gated_product, library, linear
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
-MAX_EXPERTS, MAX_CHOICES, MAX_HIDDEN = 512, 32, 5120
+MAX_EXPERTS, MAX_CHOICES = native.limit("experts"), native.limit("chosen_experts")
+MAX_HIDDEN = native.limit("gemv_width")
 # Up to here few tokens share an expert, so each reads its own. Above, they are grouped by expert.
 MAX_UNGROUPED_TOKENS = 64
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from inference_patches.ops import attention, stream_norm
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
-_UNIT, _AXES = 8, 3
+_UNIT, _AXES = native.limit("unit_values"), 3
 
 
 class Layer(NamedTuple):

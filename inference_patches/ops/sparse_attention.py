@@ -7,10 +7,10 @@ import torch
 from inference_patches.ops import attention, rotary
 from inference_patches.ops.attention.cache import read
 from inference_patches.ops.attention.decode import reference_row
-from inference_patches.runtime import devices, workspace
+from inference_patches.runtime import devices, native, workspace
 
-SPAN, HEADS, SIZE = 4, 4, 128
-RING_WIDTH = SIZE + 8  # a raw key, and its three positions as int32
+SPAN, HEADS, SIZE = map(native.limit, ("span_tokens", "index_heads", "index_size"))
+RING_WIDTH = native.limit("ring_width")  # a raw key, and its three positions as int32
 
 
 class Tokens(NamedTuple):

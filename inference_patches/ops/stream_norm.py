@@ -9,9 +9,9 @@ import torch
 
 from inference_patches.formats.packed import GROUP
 from inference_patches.ops import library
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
-MAX_WIDTH = 8192
+MAX_WIDTH = native.limit("norm_width")
 SCHEMA = "Tensor? residual, Tensor? norm_weight, float eps"
 
 

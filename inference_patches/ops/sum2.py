@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from inference_patches.runtime import devices
-from inference_patches.runtime.peer_channel import CELLS, PeerChannel
+from inference_patches.runtime import devices, native
+from inference_patches.runtime.ranks.peer_channel import CELLS, PeerChannel
 
-_UNIT = 8
+_UNIT = native.limit("unit_values")
 
 
 def prepare(device: torch.device) -> None:

@@ -31,6 +31,11 @@ def bindings() -> ModuleType:
         raise SetupError(f"The compiled extension does not load: {error}. {_CURE}") from error
 
 
+def limit(name: str) -> int:
+    """A size that the kernels were built for, as csrc/bindings/limits.cpp names it."""
+    return int(getattr(bindings().limits, name))
+
+
 def _kernel_folder() -> Path:
     return Path(str(bindings().__file__)).with_name("kernels")
 

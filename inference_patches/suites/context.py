@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs
-from inference_patches.checkpoints.shapes import RANK_TWIN
 from inference_patches.runtime import devices
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
+from inference_patches.synthetic.shapes import RANK_TWIN
 
 if TYPE_CHECKING:
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
 _K = 1024
 _STAGES = ("prefill", "decode")  # in the order of a Timing
@@ -27,7 +27,7 @@ _PROMPTS = {_K: 3, 32 * _K: 1, 128 * _K: 1, RANK_TWIN.context: 1}
 
 def _contenders(scratch: Path) -> dict[str, twin.Contender]:
     shared = [
-        "--worker-cls=inference_patches.hosts.vllm.volta_worker.VoltaTritonWorker",
+        "--worker-cls=inference_patches.suites.baselines.volta_worker.VoltaTritonWorker",
         "--max-num-seqs=1",
         "--max-num-batched-tokens=4096",  # as `serve` chooses for four 32 GB cards
     ]

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from inference_patches.formats.stored_linear import pack
-from inference_patches.hosts.vllm import peers
 from inference_patches.ops import gated_norm, gdn_projection, read_floor
+from inference_patches.suites import baselines
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
+from inference_patches.synthetic.weights import pack
 
 _HEAD, _EPS = 128, 1e-6
 # Hidden size, and a rank's key and value heads.
@@ -68,12 +68,12 @@ def _check_norm(rows: int, width: int, gate: str, device: torch.device) -> Itera
 
     if device.type != "cuda":
         return
-    if not peers.installed():
+    if not baselines.installed():
         yield Check(f"{case} = unfused", None, "the unfused norm is vLLM's, which is not installed")
         return
     draws = [_norm_inputs(rows, width, device) for _ in range(_NORM_DRAWS)]
     ours = torch.cat([gated_norm.gated_norm(*draw, _EPS, gate) for draw in draws])
-    theirs = torch.cat([peers.routed_norm()(*draw, _EPS, gate, False) for draw in draws])
+    theirs = torch.cat([baselines.routed_norm()(*draw, _EPS, gate, False) for draw in draws])
     yield same_bits(f"{case} = unfused", [ours], [theirs])
 
 
@@ -111,8 +111,8 @@ def bench(device: torch.device) -> timing.Report:
     }
     norm_bytes = 2 * _HEAD * (2 * value_heads + 1)
     norms = {"ours": normalize(gated_norm.gated_norm)}
-    if peers.installed():
-        norms["unfused"] = normalize(peers.routed_norm(), False)
+    if baselines.installed():
+        norms["unfused"] = normalize(baselines.routed_norm(), False)
     norms["floor"] = lambda: read_floor.reader(norm_bytes, device)
     return timing.Report(
         [

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from inference_patches.formats.stored_linear import Stored, pack
-from inference_patches.hosts.vllm import peers
+from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import linear, read_floor
 from inference_patches.runtime import devices
+from inference_patches.suites import baselines
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
+from inference_patches.synthetic.weights import pack
 
 # Format, N and K.
 LAYERS = {
@@ -85,11 +86,11 @@ def _bench_layer(name: str, tokens: int, device: torch.device) -> dict[str, Any]
     x = random_activations(tokens, columns, device)
     contenders: dict[str, Callable[[], timing.Call]] = {
         "ours": lambda: partial(linear.linear, x, pack(stored)),
-        "marlin": lambda: partial(peers.marlin(stored, columns), x),
+        "marlin": lambda: partial(baselines.marlin(stored, columns), x),
         "cublas": lambda: partial(torch.mm, x, random_activations(rows, columns, device).T),
         "floor": lambda: read_floor.reader(size, device),
     }
-    if not peers.has_marlin(device):
+    if not baselines.has_marlin(device):
         del contenders["marlin"]
     return timing.timed_row(f"{name} M={tokens}", contenders, size)
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import launch
+from inference_patches.serving import launch
 
 if TYPE_CHECKING:
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _REQUESTS = 1024, 256, 3
 _FUSIONS = (envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT, envs.DECODE_FUSED)
@@ -51,7 +51,7 @@ def serving(
 ) -> Iterator["Server"]:
     """`arguments` are those of `serve`. Run one such server at a time: each may fill the cards."""
     launch.require_plugin()
-    from inference_patches.hosts.vllm.server import Server  # needs vLLM's dependencies
+    from inference_patches.serving.server import Server  # needs vLLM's dependencies
 
     # With no cached prefix, each request does all its work anew.
     command = [sys.executable, "-m", "inference_patches", "serve", *arguments]

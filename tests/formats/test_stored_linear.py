@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from inference_patches.errors import CheckpointError
 from inference_patches.formats import packed, schemes, stored_linear
+from inference_patches.synthetic.weights import pack, quantize
 from tests.oracles.weights import dense, random_stored
 
 
@@ -15,23 +16,23 @@ from tests.oracles.weights import dense, random_stored
 )
 def test_packing_loses_nothing(format, rows, groups):
     stored = random_stored(format, rows, 16 * groups)
-    unpacked = packed.unpack(stored_linear.pack(stored))
+    unpacked = packed.unpack(pack(stored))
     torch.testing.assert_close(unpacked.double(), dense(stored), rtol=2e-7, atol=0)
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4", "fp16"])
 def test_packing_in_steps_gives_the_same_bytes(format, monkeypatch):
     stored = random_stored(format, 37, 64)
-    whole = stored_linear.pack(stored).tensors()
+    whole = pack(stored).tensors()
     monkeypatch.setattr(packed, "_BYTES_PER_STEP", 300)
-    assert all(map(torch.equal, stored_linear.pack(stored).tensors(), whole))
+    assert all(map(torch.equal, pack(stored).tensors(), whole))
 
 
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.03), ("fp8_block", 0.03), ("nvfp4", 0.11)])
 def test_quantised_weights_are_near_the_originals(format, error):
     weight = torch.randn(64, 256)
     weight[3] = 0
-    stored = stored_linear.quantize(weight, format)
+    stored = quantize(weight, format)
     stored_linear.check("layer", stored)
     assert (dense(stored) - weight).norm() / weight.norm() < error
 

@@ -54,7 +54,7 @@ def load(host, monkeypatch, caplog):
 
     def load(folder, ranks=1, rank=0, adjust=lambda config: None, can_speculate=True, **arguments):
         if can_speculate:  # a CPU loads a draft well enough
-            monkeypatch.setattr("inference_patches.hosts.vllm.admission.admit_speculation", bool)
+            monkeypatch.setattr("inference_patches.hosts.vllm.machine.admit_speculation", bool)
         monkeypatch.setattr(host.get_tp_group(), "world_size", ranks)
         monkeypatch.setattr(host.get_tp_group(), "rank_in_group", rank)
         config = EngineArgs(

@@ -62,11 +62,12 @@ def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
     from vllm.config import set_current_vllm_config
 
     from inference_patches import envs
-    from inference_patches.hosts.vllm import admission, attention
+    from inference_patches.hosts.vllm import machine
+    from inference_patches.hosts.vllm.layers import attention
 
     loaded = load(checkpoint)
     layer = attention_of(loaded)
-    monkeypatch.setattr(admission, "has_gpu", lambda: True)
+    monkeypatch.setattr(machine, "has_gpu", lambda: True)
     plain = {"num_heads": 4, "head_size": 64, "scale": 1, "num_kv_heads": 2, "alibi_slopes": None}
     plain |= {"sliding_window": None, "kv_cache_dtype": "auto"}
     with set_current_vllm_config(loaded.config):
@@ -75,6 +76,6 @@ def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
         assert layer.routes_taken["attention"].startswith("host (")
         assert reason in layer.routes_taken["attention"]
 
-        monkeypatch.setattr(admission, "is_volta", lambda: True)
+        monkeypatch.setattr(machine, "is_volta", lambda: True)
         with pytest.raises(SetupError, match="Use --kv-cache-dtype auto"):
             attention.VoltaAttention(**plain | change | {"kv_cache_dtype": "fp8"})

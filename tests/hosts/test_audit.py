@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from inference_patches.checkpoints import shards
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import doctor
 from inference_patches.runtime.inventory import imagined
+from inference_patches.serving import doctor
 from tests.support import served
 from tests.support.checkpoints import LAYERS, altered, small_mistral, with_draft_layer
 from tests.support.loaded import assert_rank_holds_its_slices

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
 from tests.support import clients, newer_host, served
 from tests.support.checkpoints import with_an_overflow
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from inference_patches.checkpoints import tokenizer
-from inference_patches.hosts.vllm.api.conversation import EFFORTS, probe
+from inference_patches.hosts.vllm.patches.api.conversation import EFFORTS, probe
+from inference_patches.synthetic import tokenizer
 
 EACH = "{% for m in messages %}RULE{{ m.role }}: {{ m.content }}{% endfor %}"
 ANYTHING = EACH.replace("RULE", "")

@@ -32,10 +32,10 @@ def test_lora_keeps_the_hosts_layers(load, checkpoint):
 def test_one_layer_outside_the_contract_stops_the_invariant_mode(
     load, checkpoint, monkeypatch, module, attribute, value, reason
 ):
-    from inference_patches.hosts.vllm import v0_19
-    from inference_patches.hosts.vllm.decoder.route import route
+    from inference_patches.hosts.vllm.layers.decoder.route import route
+    from inference_patches.hosts.vllm.releases.v0_19 import hooks
 
-    with mock.patch.object(v0_19, "after_load"):
+    with mock.patch.object(hooks, "after_load"):
         loaded = load(checkpoint)
     layers = loaded.model.language_model.model.layers
     monkeypatch.setattr(layers.get_submodule(module), attribute, value)

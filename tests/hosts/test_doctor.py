@@ -4,17 +4,18 @@ import shutil
 import pytest
 import torch
 
-from inference_patches.checkpoints import files, footprint, writer
+from inference_patches.checkpoints import files, footprint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
-from inference_patches.formats.stored_linear import quantize
 from inference_patches.hosts import vllm as plugin
-from inference_patches.hosts.vllm import doctor, toolchain
-from inference_patches.hosts.vllm.arguments import given_options
-from inference_patches.ops import link_trial
-from inference_patches.runtime import devices, inventory, topology
+from inference_patches.runtime import devices, inventory, toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
+from inference_patches.runtime.ranks import link_trial, topology
+from inference_patches.serving import doctor
+from inference_patches.serving.arguments import given_options
+from inference_patches.synthetic import writer
+from inference_patches.synthetic.weights import quantize
 from tests.support import layouts, mixtures
 from tests.support.checkpoints import altered, small_mistral, with_draft_layer
 from tests.support.published import write_hollow_27b, write_hollow_flash_next

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from inference_patches.checkpoints import writer
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
+from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import layouts, mixtures, served
 from tests.support.checkpoints import LAYERS, altered

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from inference_patches.hosts.vllm.hyper_connection import route
+from inference_patches.hosts.vllm.layers.hyper_connection import route
 from inference_patches.ops import hc
 from tests.support.hyper_connection import random_inputs, random_weights
 from tests.support.tensors import same_bits

@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from inference_patches.hosts.vllm import launch
-from inference_patches.hosts.vllm.arguments import given_options, split_model
+from inference_patches.serving import launch
+from inference_patches.serving.arguments import given_options, split_model
 
 V100, H100 = (7, 0), (9, 0)
 ROUTES = {

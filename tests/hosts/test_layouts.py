@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Phi3Config, Phi3ForCausalLM
 
-from inference_patches.checkpoints import shapes, writer
-from inference_patches.checkpoints.tokenizer import write_tokenizer
 from inference_patches.errors import CheckpointError
+from inference_patches.synthetic import shapes, writer
+from inference_patches.synthetic.tokenizer import write_tokenizer
 from tests.oracles.model import dequantized_state
 from tests.support import layouts
 from tests.support.checkpoints import LAYERS, altered

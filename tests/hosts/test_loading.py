@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from inference_patches import envs
-from inference_patches.checkpoints import shapes, writer
 from inference_patches.errors import CheckpointError, SetupError
+from inference_patches.synthetic import shapes, writer
 from tests.oracles.model import stored_tensors
 from tests.support.checkpoints import LAYERS, altered, with_draft_layer
 from tests.support.loaded import assert_rank_holds_its_slices, read_back

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from inference_patches.checkpoints import writer
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
+from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import layouts, mixtures, served
 from tests.support.checkpoints import with_draft_layer
@@ -44,8 +44,10 @@ CHECK = """
 import json, pkgutil, sys, torch, vllm
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
-from inference_patches.hosts.vllm import release, toolchain, tuning
-from inference_patches.hosts.vllm.v0_35.platform import VoltaPlatform
+from inference_patches.hosts.vllm import release
+from inference_patches.runtime import toolchain
+from inference_patches.hosts.vllm.patches import kernel_pins
+from inference_patches.hosts.vllm.releases.v0_35.platform import VoltaPlatform
 
 assert vllm.__version__ == "0.35.0" and isinstance(current_platform, VoltaPlatform)
 toolchain.require_volta_torch()
@@ -54,8 +56,10 @@ for place, names in json.loads(sys.argv[1]).items():
         getattr(pkgutil.resolve_name("vllm." + place), name)
 load_general_plugins()
 assert all(map(release.find, release.PLACES))
-tuning.pin_gdn_prefill()
-from inference_patches.hosts.vllm.v0_35 import collectives, flash_next, gdn
+kernel_pins.pin_gdn_prefill()
+from inference_patches.hosts.vllm.releases.v0_35 import collectives
+from inference_patches.hosts.vllm.releases.v0_35 import flash_next
+from inference_patches.hosts.vllm.releases.v0_35 import gdn
 cache = vllm.config.VllmConfig().cache_config
 assert (cache.enable_extensible_kv_cache, cache.gpu_memory_utilization) == (False, 0.9)
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
@@ -66,7 +70,8 @@ assert "/vllm/_" not in open("/proc/self/maps").read()
 # As with a card and no flag, where vLLM chooses its own platform and that loads its libraries.
 COMMANDS = """
 import sys, torch, types, vllm.platforms
-from inference_patches.hosts.vllm import doctor, peers
+from inference_patches.serving import doctor
+from inference_patches.suites import baselines
 from inference_patches.runtime.inventory import imagined
 
 assert vllm.platforms._current_platform is None
@@ -75,7 +80,7 @@ assert doctor.examine(sys.argv[1], imagined=imagined("4x32"))[1]
 card = types.SimpleNamespace(name="V100", major=7, minor=0, multi_processor_count=80)
 torch.cuda.get_device_properties = lambda *_: card
 torch.cuda.get_device_capability = lambda *_: (7, 0)
-assert getattr(peers, sys.argv[2])()
+assert getattr(baselines, sys.argv[2])()
 import vllm.models.qwen4_exp.nvidia.ops.hc
 assert vllm.platforms.current_platform.is_cuda()
 """

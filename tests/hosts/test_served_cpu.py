@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from inference_patches import envs
-from inference_patches.hosts.vllm.launch import vllm_serve
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.launch import vllm_serve
+from inference_patches.serving.server import Server
 from tests.oracles import model
 from tests.support import agent, layouts, served
 from tests.support.checkpoints import unquantized

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import NEWER_VERSION, installed_version, launch
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
+from inference_patches.serving import launch
+from inference_patches.serving.server import Server
 from tests.oracles.model import log_probabilities
 from tests.support import flash_next, served
 

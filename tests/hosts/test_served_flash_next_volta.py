@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
-from inference_patches.checkpoints import writer
 from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
+from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import mixtures, served
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inference_patches.checkpoints import writer
-from inference_patches.checkpoints.demo import demo_checkpoint
 from inference_patches.hosts.vllm import release
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
+from inference_patches.synthetic import writer
+from inference_patches.synthetic.demo import demo_checkpoint
 from tests.oracles import model as oracles
 from tests.support import agent, clients, layouts, mixtures, served, soak
 from tests.support.checkpoints import small_mistral, with_an_overflow, with_draft_layer

@@ -7,10 +7,11 @@ import sys
 import pytest
 import torch
 
-from inference_patches.checkpoints import writer
-from inference_patches.hosts.vllm import doctor, release
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.hosts.vllm import release
 from inference_patches.runtime.inventory import imagined
+from inference_patches.serving import doctor
+from inference_patches.serving.server import Server
+from inference_patches.synthetic import writer
 from tests.support import served
 from tests.support.published import rank_of_27b, write_hollow_flash_next_rank
 

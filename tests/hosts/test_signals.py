@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from inference_patches.hosts.vllm.server import Server
+from inference_patches.serving.server import Server
 from tests.support import newer_host, served
 
 pytestmark = pytest.mark.full

@@ -5,9 +5,9 @@ from operator import attrgetter
 import pytest
 import torch
 
-from inference_patches.formats.stored_linear import pack
 from inference_patches.ops.linear import native_weight
 from inference_patches.runtime import devices, native
+from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import random_stored
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from inference_patches.hosts.vllm import peers
 from inference_patches.ops import gated_norm
+from inference_patches.suites import baselines
 from tests.oracles.weights import roundings
 from tests.support.tensors import activations, poisoned, same_bits
 
@@ -45,8 +45,8 @@ def test_zero_rows_and_extreme_gates_stay_finite(device):
 @pytest.mark.parametrize("width", [64, 128, 256])
 @READOUTS
 def test_the_served_norm_keeps_the_bits_of_vllms_kernel_at_any_size(width, gate, dtype):
-    routed_norm = peers.routed_norm()
-    from inference_patches.hosts.vllm.gated_norm import has_our_order, host_norm
+    routed_norm = baselines.routed_norm()
+    from inference_patches.hosts.vllm.layers.gated_norm import has_our_order, host_norm
 
     device = torch.device("cuda:0")
     gated_norm.prepare(device)

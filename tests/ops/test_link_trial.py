@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from inference_patches.ops import link_trial
+from inference_patches.runtime.ranks import link_trial
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 

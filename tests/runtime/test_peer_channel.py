@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from inference_patches.ops import sum2
-from inference_patches.runtime import topology
-from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.runtime.ranks import topology
+from inference_patches.runtime.ranks.peer_channel import PeerChannel
 from inference_patches.suites.decode import ranks as all_reduce
 from inference_patches.suites.hc import chain, sharding
 from inference_patches.suites.support import teams

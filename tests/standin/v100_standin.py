@@ -9,7 +9,7 @@ import os
 
 import torch
 
-from inference_patches.hosts.vllm.volta_triton import generate_for_volta
+from inference_patches.suites.baselines.volta_triton import generate_for_volta
 
 SMS = 80
 
@@ -33,10 +33,10 @@ def _disguise_for_vllm_and_torch(platform):
 
 
 def _gather_inside_graphs():
-    """A draft's graph gathers its logits. NCCL can be captured and gloo cannot, so we sum instead."""
+    """A draft's graph gathers its logits. Unlike NCCL, gloo cannot be captured, so we sum."""
     from vllm.distributed.parallel_state import GroupCoordinator
 
-    from inference_patches.hosts.vllm import peer_guard
+    from inference_patches.hosts.vllm.patches import peer_guard
     from inference_patches.ops import all_reduce
 
     gather, width = GroupCoordinator._all_gather_out_place, 4096

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import MistralConfig, MistralForCausalLM
 
-from inference_patches.checkpoints.tokenizer import write_tokenizer
-from inference_patches.checkpoints.writer import random_tensor
+from inference_patches.synthetic.tokenizer import write_tokenizer
+from inference_patches.synthetic.writer import random_tensor
 from tests.oracles import model as oracle
 
 LAYERS = "model.language_model.layers"

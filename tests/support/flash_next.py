@@ -6,7 +6,7 @@ import json
 
 import torch
 
-from inference_patches.checkpoints import configs, shapes, tokenizer, writer
+from inference_patches.synthetic import configs, shapes, tokenizer, writer
 
 # Every expert is chosen, so that BF16 cannot flip a choice and drown the comparison.
 _SHAPE = dataclasses.replace(
@@ -36,7 +36,7 @@ class LoseRankOne:
     """A vLLM worker extension."""
 
     def lose_rank_one(self):
-        from inference_patches.hosts.vllm import peer_guard
+        from inference_patches.hosts.vllm.patches import peer_guard
 
         channel = peer_guard.tensor_parallel_channel()
         if channel.rank == 1:

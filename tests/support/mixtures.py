@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from inference_patches.checkpoints.shapes import DEMO, Mixture
+from inference_patches.synthetic.shapes import DEMO, Mixture
 from tests.support import layouts
 from tests.support.checkpoints import with_draft_layer
 

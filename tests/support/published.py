@@ -5,8 +5,9 @@ import json
 
 import torch
 
-from inference_patches.checkpoints import architecture, configs, shapes, writer
-from inference_patches.checkpoints.tokenizer import write_tokenizer
+from inference_patches.checkpoints import architecture
+from inference_patches.synthetic import configs, shapes, writer
+from inference_patches.synthetic.tokenizer import write_tokenizer
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 _FILES = 31

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from inference_patches.errors import PeerError
-from inference_patches.ops import all_reduce, hc, peer_agreement, sum2
-from inference_patches.runtime import topology
+from inference_patches.ops import all_reduce, hc, sum2
+from inference_patches.runtime.ranks import agreement, topology
 from inference_patches.suites.decode import ranks
 from inference_patches.suites.hc import trials
 from inference_patches.suites.support import timing
@@ -129,7 +129,7 @@ def rank_one_is_killed(rank, folder):
     device = torch.device("cuda:0")
     torch.cuda.set_device(device)
     with _group(rank, 2, folder) as group:
-        channel = peer_agreement.connect(group, device)
+        channel = agreement.connect(group, device)
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(2)
@@ -138,7 +138,7 @@ def rank_one_is_killed(rank, folder):
         start = time.monotonic()
         sum2.sum2_into(out, a, a, channel)
         outcome = [_error_of(channel.fence()), bool(out.isnan().all()), time.monotonic() - start]
-        peer_agreement.disconnect(group, channel)
+        agreement.disconnect(group, channel)
         Path(folder, "outcome").write_text(json.dumps(outcome))
 
 
@@ -171,9 +171,9 @@ def agree_on_mock_machines(rank, folder):
             linked = machine.get("linked", lambda a, b: True)
             with (
                 mock.patch.multiple(topology, card=mock.Mock(return_value=card), has_nvlink=linked),
-                mock.patch.multiple(peer_agreement, **steps),
+                mock.patch.multiple(agreement, **steps),
             ):
-                outcome = peer_agreement.connect(group, torch.device("cpu"))
+                outcome = agreement.connect(group, torch.device("cpu"))
             leaked = steps["_open"].called and step != "_open" and not channel.close.called
             outcomes[name] = "channel" if outcome is channel else outcome + " LEAKED" * leaked
     Path(folder, str(rank)).write_text(json.dumps(outcomes))

@@ -11,7 +11,21 @@
 #include "common/reductions.cuh"
 #include "sm70/linear.h"
 
-// Where m8n8k4 leaves FP32 accumulator i of a lane, as members of its quad pair.
+// A warp is four quad pairs, and each does an m8n8k4 of its own. Member m of a quad pair supplies
+// token m and quad m:
+//
+//   lane        0-3   4-7   8-11  12-15 16-19 20-23 24-27 28-31
+//   quad pair   0     1     2     3     0     1     2     3
+//   member      0-3   0-3   0-3   0-3   4-7   4-7   4-7   4-7
+//
+// The 8 x 8 sums come back scattered. "m.i" is FP32 accumulator i of member m:
+//
+//             quad 0    1    2    3    4    5    6    7
+//   token 0      0.0  0.1  2.0  2.1  0.4  0.5  2.4  2.5
+//   token 1      1.0  1.1  3.0  3.1  1.4  1.5  3.4  3.5
+//   token 2      0.2  0.3  2.2  2.3  0.6  0.7  2.6  2.7
+//   token 3      1.2  1.3  3.2  3.3  1.6  1.7  3.6  3.7
+//   tokens 4 to 7: the same, in members 4 to 7
 __device__ __forceinline__ int token_of_sum(int i, int lane) {
   return lane / 16 * 4 + (i & 2) + (lane & 1);
 }

@@ -102,14 +102,14 @@ def _reference_platform() -> str | None:
 
 
 def _volta_platform() -> str | None:
-    from inference_patches.hosts.vllm.v0_35 import compiled_ops
+    from inference_patches.hosts.vllm.releases.v0_35 import compiled_ops
 
     routes = envs.requested_routes()
     # On a V100 vLLM's own platform would fail to load before `register` could say what is amiss.
     if not routes.in_fp16 and (not routes or envs.ANY_DEVICE.is_on()):
         return None
     compiled_ops.replace()
-    return "inference_patches.hosts.vllm.v0_35.platform.VoltaPlatform"
+    return "inference_patches.hosts.vllm.releases.v0_35.platform.VoltaPlatform"
 
 
 def platform() -> str | None:

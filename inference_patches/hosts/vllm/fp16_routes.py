@@ -5,24 +5,26 @@ from typing import Any
 import torch
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission, mends
+from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm.releases.v0_19 import fixes
 
-ATTENTION_BACKEND = "inference_patches.hosts.vllm.attention.VoltaBackend"
+ATTENTION_BACKEND = "inference_patches.hosts.vllm.layers.attention.VoltaBackend"
 
 
 def register(routes: Routes) -> None:
-    mends.stop_with_streams_open()
+    fixes.stop_with_streams_open()
     if routes.in_fp16:
-        from inference_patches.hosts.vllm import detection, overflow, shard_loading
+        from inference_patches.hosts.vllm.loading import config_checks, shard_reading
+        from inference_patches.hosts.vllm.patches import overflow
 
-        detection.check_before_loading()
-        shard_loading.install()
+        config_checks.check_before_loading()
+        shard_reading.install()
         overflow.end_overflowed_requests()
     if routes.linear:
-        from inference_patches.hosts.vllm import completeness, quantization
+        from inference_patches.hosts.vllm.loading import completeness, quantization
 
         quantization.register()
-        detection.install()
+        config_checks.install()
         completeness.install()
     if routes.attention:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -33,14 +35,14 @@ def register(routes: Routes) -> None:
 
 def before_load(routes: Routes) -> None:
     if routes.linear:
-        from inference_patches.hosts.vllm.moe import block
+        from inference_patches.hosts.vllm.layers.experts import block
 
         block.install()
 
 
 def _hand_on_the_residual_whole(model: Any) -> None:
     """These layers keep it in FP32, and a later pipeline stage would take it in FP16."""
-    from inference_patches.hosts.vllm.decoder.contract import layers_of
+    from inference_patches.hosts.vllm.layers.decoder.contract import layers_of
 
     make = getattr(model, "make_empty_intermediate_tensors", None)
     if make is None or not any(map(layers_of, model.modules())):
@@ -55,11 +57,11 @@ def _hand_on_the_residual_whole(model: Any) -> None:
 
 
 def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
-    from inference_patches.hosts.vllm import attention, gdn, sampling
-    from inference_patches.hosts.vllm.decoder.route import route
-    from inference_patches.hosts.vllm.moe import block
+    from inference_patches.hosts.vllm.layers import attention, gdn, sampling
+    from inference_patches.hosts.vllm.layers.decoder.route import route
+    from inference_patches.hosts.vllm.layers.experts import block
 
-    if routes.decoder and admission.has_gpu():
+    if routes.decoder and machine.has_gpu():
         sampling.install(torch.device("cuda", torch.cuda.current_device()))
     _hand_on_the_residual_whole(model)
     has_our_experts = block.finish_all(model)

@@ -15,7 +15,8 @@ import vllm.envs
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import admission, api, loopback, release, report
+from inference_patches.hosts.vllm import machine, release, report
+from inference_patches.hosts.vllm.patches import api, loopback
 from inference_patches.runtime import native
 
 
@@ -35,7 +36,7 @@ def install(routes: Routes) -> None:
     }
     for operator in filter(needed.get, needed):
         native.require(operator)
-    admission.admit_platform(routes)
+    machine.admit_platform(routes)
     loopback.confine_rendezvous()
 
     # Code inside custom ops is not traced, so the compile cache would not see it change.
@@ -58,7 +59,7 @@ def _with_routes(
     def load_with_routes(
         loader: BaseModelLoader, vllm_config: Any, *args: Any, **kwargs: Any
     ) -> torch.nn.Module:
-        device = admission.admit_worker(vllm_config)
+        device = machine.admit_worker(vllm_config)
         host.before_load(routes, vllm_config)
         model = load_model(loader, vllm_config, *args, **kwargs)
         host.after_load(model, routes, vllm_config)

@@ -12,7 +12,10 @@ _QWEN = "vllm.models.qwen3_5.nvidia.model"
 
 # In 0.19.1, and in 0.35.0.
 PLACES = {
-    "hooks": ("inference_patches.hosts.vllm.v0_19", "inference_patches.hosts.vllm.v0_35.hooks"),
+    "hooks": (
+        "inference_patches.hosts.vllm.releases.v0_19.hooks",
+        "inference_patches.hosts.vllm.releases.v0_35.hooks",
+    ),
     "launcher": ("vllm.entrypoints.launcher", "vllm.entrypoints.launchers.launcher"),
     "key check": (
         "vllm.entrypoints.openai.server_utils",

@@ -11,13 +11,13 @@ import torch
 from inference_patches.ops import gated_norm
 from inference_patches.ops.gdn_core import reference
 from inference_patches.ops.gdn_core.arguments import Batch, Cache, Layer, OutputNorm, Tokens
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
 __all__ = ["Batch", "Cache", "Layer", "OutputNorm", "Tokens"]
 
-KEY_SIZE, TAPS = 128, 4
-MAX_STEP_TOKENS = 8  # of a sequence
-_VALUE_ROWS = 16
+KEY_SIZE, TAPS = native.limit("gdn_key_size"), native.limit("gdn_taps")
+MAX_STEP_TOKENS = native.limit("gdn_step_tokens")  # of a sequence
+_VALUE_ROWS = native.limit("gdn_block_rows")
 _ARRIVAL_COUNTERS = 16384  # one for each sequence and key head of a step
 
 

@@ -8,7 +8,7 @@ import torch
 from inference_patches.ops.hc import reference
 from inference_patches.ops.hc.contract import STREAMS, Inputs, Weights, refusal
 from inference_patches.runtime import devices
-from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.runtime.ranks.peer_channel import PeerChannel
 
 
 class Stages(NamedTuple):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, native
 
-STREAMS = 4
-MAX_TOKENS = 8
-MAX_HIDDEN, MAX_LOWRANK = 8192, 320
-_UNIT = 8
+STREAMS = native.limit("hc_streams")
+MAX_TOKENS = native.limit("hc_tokens")
+MAX_HIDDEN, MAX_LOWRANK = native.limit("hc_hidden"), native.limit("hc_lowrank")
+_UNIT = native.limit("unit_values")
 
 
 class Weights(NamedTuple):

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from inference_patches.hosts import vllm as plugin
-from inference_patches.hosts.vllm import peers, volta_triton
 from inference_patches.ops import attention, gdn_core, read_floor
 from inference_patches.runtime import devices
+from inference_patches.suites import baselines
 from inference_patches.suites.attention.samples import RANK_OF_27B, sample
+from inference_patches.suites.baselines import volta_triton
 from inference_patches.suites.decode.samples import gdn_sample
 from inference_patches.suites.support import timing
 
@@ -38,7 +39,7 @@ def _attention_row(
         return partial(attention.prefill_into, out, queries, cache, batch.tables[0], length, scale)
 
     def triton() -> timing.Call:
-        return peers.volta_triton_attention(*sample(RANK_OF_27B, sequences, e4m3, device)[:4])
+        return baselines.volta_triton_attention(*sample(RANK_OF_27B, sequences, e4m3, device)[:4])
 
     contenders: dict[str, Callable[[], timing.Call]] = {"ours": ours}
     if _has_peer() and not e4m3:
@@ -56,7 +57,7 @@ def _gdn_row(device: torch.device) -> dict[str, Any]:
         "ours": lambda: partial(gdn_core.recur_into, out, convolved, batch, cache, layer)
     }
     if _has_peer():
-        contenders["triton"] = lambda: peers.volta_triton_gdn_prefill(tokens, cache.states)
+        contenders["triton"] = lambda: baselines.volta_triton_gdn_prefill(tokens, cache.states)
     return timing.timed_row(f"GDN prefill {_CHUNK}", contenders, _LARGE)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from inference_patches.formats.stored_linear import pack
 from inference_patches.ops import (
     all_reduce,
     fused_linear,
@@ -16,11 +15,12 @@ from inference_patches.ops import (
     rotary,
     stream_norm,
 )
-from inference_patches.runtime.peer_channel import MAX_RANKS, PeerChannel
+from inference_patches.runtime.ranks.peer_channel import MAX_RANKS, PeerChannel
 from inference_patches.suites.decode import samples
 from inference_patches.suites.linear import LAYERS
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.weights import random_stored
+from inference_patches.synthetic.weights import pack
 
 _SMALL = 3_000_000  # as a size of weights: the most copies take turns
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import peers
 from inference_patches.ops import hc, read_floor
 from inference_patches.runtime import devices
-from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.runtime.ranks.peer_channel import PeerChannel
+from inference_patches.suites import baselines
 from inference_patches.suites.hc.samples import random_inputs, random_weights
 from inference_patches.suites.support import teams, timing
 
@@ -83,7 +83,7 @@ def _one_share_us(chain: Chain, ranks: int) -> float:
 
 
 def bench(device: torch.device) -> timing.Report:
-    chain, stock = Chain(device), peers.hyper_connection()
+    chain, stock = Chain(device), baselines.hyper_connection()
 
     def row(case: str, ours_us: float, tokens: int, ranks: int) -> dict[str, Any]:
         vllm = {"vllm_us": _microseconds(chain.step(tokens, *stock))} if stock else {}

@@ -6,7 +6,7 @@ import torch
 
 from inference_patches.errors import PeerError
 from inference_patches.ops import hc, sum2
-from inference_patches.runtime.peer_channel import FIRST_GENERATION
+from inference_patches.runtime.ranks.peer_channel import FIRST_GENERATION
 from inference_patches.suites.hc.samples import DTYPES, HIDDEN, random_inputs, random_weights
 from inference_patches.suites.hc.trials import Trial, module_case, sum2_case
 from inference_patches.suites.support import teams, timing

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from inference_patches.ops import hc, sum2
-from inference_patches.runtime.peer_channel import PeerChannel
+from inference_patches.runtime.ranks.peer_channel import PeerChannel
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.teams import Team
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from inference_patches.ops import peer_agreement
 from inference_patches.runtime import devices
-from inference_patches.runtime.peer_channel import SERVING_SECONDS, PeerChannel
+from inference_patches.runtime.ranks import agreement
+from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel
 from inference_patches.suites.support.checks import Check
 
 Result = TypeVar("Result")
@@ -72,11 +72,11 @@ def _process(
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     group: Any = dist.group.WORLD
-    channel = peer_agreement.connect(group, device)
+    channel = agreement.connect(group, device)
     if isinstance(channel, str):
         raise NoChannel(channel)
     yield [channel]
-    peer_agreement.disconnect(group, channel)
+    agreement.disconnect(group, channel)
     dist.destroy_process_group()
 
 

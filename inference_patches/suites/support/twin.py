@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from inference_patches import envs
-from inference_patches.checkpoints.shapes import RANK_TWIN
-from inference_patches.hosts.vllm import launch
+from inference_patches.serving import launch
+from inference_patches.synthetic.shapes import RANK_TWIN
 
 if TYPE_CHECKING:
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
 _TIMED_TOKENS = 256
 _PROMPT_IDS = 256  # which any vocabulary has
@@ -50,7 +50,7 @@ def with_only(*on: envs.Flag) -> dict[str, str]:
 def checkpoint(device: torch.device) -> Iterator[Path]:
     launch.require_plugin()
     # Needs vLLM's dependencies, which the other suites can do without.
-    from inference_patches.checkpoints.writer import write_checkpoint
+    from inference_patches.synthetic.writer import write_checkpoint
 
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         print(f"Writing 6 GB of random weights to {scratch}.", file=sys.stderr)
@@ -67,7 +67,7 @@ def rounds(
     weight_bytes: int = 6 << 30,
 ) -> Iterator[dict[str, "Server"]]:
     """The contenders' servers, warmed up, as many side by side as the card holds."""
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
     command = [
         *launch.vllm_serve(),

@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs
-from inference_patches.hosts.vllm import launch, peers, release
-from inference_patches.hosts.vllm.arguments import given_options
+from inference_patches.hosts.vllm import release
 from inference_patches.runtime import devices
-from inference_patches.suites import stream
+from inference_patches.serving import launch
+from inference_patches.serving.arguments import given_options
+from inference_patches.suites import baselines, stream
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
 from inference_patches.suites.token import cases, flash_next, profile
 
 if TYPE_CHECKING:
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
 Rounds = Iterable[Mapping[str, "Server"]]
 Times = dict[str, dict[str, list[float]]]  # by case and server
@@ -45,8 +46,8 @@ def _twin_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
         "unfused": twin.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR, envs.ATTENTION),
         "invariant": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.BATCH_INVARIANT),
     }
-    if peers.has_marlin(device):
-        environments["marlin"] = twin.with_only() | peers.MARLIN_ENVIRONMENT
+    if baselines.has_marlin(device):
+        environments["marlin"] = twin.with_only() | baselines.MARLIN_ENVIRONMENT
     if not devices.is_real_volta(device):
         del environments["invariant"]  # all its tokens would time the emulation
     contenders = {

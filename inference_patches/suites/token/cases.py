@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from inference_patches.hosts.vllm import peers
 from inference_patches.ops import truncation
+from inference_patches.suites import baselines
 from inference_patches.suites.support import timing, twin
 
 if TYPE_CHECKING:
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
 CLIENTS = (4, 16, 32)
 ONE_CLIENT, SAMPLED, FIRST_TOKEN = "1 client", "1 client, top-k and top-p", "first token"
@@ -54,7 +54,7 @@ def truncation_row(device: torch.device) -> dict[str, Any]:
     k = torch.tensor([_SAMPLING["top_k"]], dtype=torch.int32, device=device)
     p = logits.new_tensor([_SAMPLING["top_p"]])
     row: dict[str, Any] = {"case": f"top-k and top-p of {_VOCABULARY:,} alone"}
-    for name, truncate in {"ours": truncation.truncate, "vllm": peers.truncation()}.items():
+    for name, truncate in {"ours": truncation.truncate, "vllm": baselines.truncation()}.items():
         truncate(logits.clone(), k, p)
         graph = timing.capture(lambda run=truncate: run(logits.clone(), k, p))  # type: ignore[misc]
         row[f"{name}_us"] = round(timing.microseconds_per_replay(graph.replay), 1)

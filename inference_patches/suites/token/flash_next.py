@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from inference_patches import envs
-from inference_patches.checkpoints.shapes import FLASH_NEXT_TWIN
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
 from inference_patches.suites.token import profile
+from inference_patches.synthetic.shapes import FLASH_NEXT_TWIN
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 8192, 513, 3
 _CACHE_BYTES, _WEIGHT_BYTES = 1 << 30, 21 << 30
@@ -50,7 +50,7 @@ def _measure(scratch: Path, device: torch.device) -> Report:
 
 
 def bench(device: torch.device) -> Report:
-    from inference_patches.checkpoints.writer import write_configs  # needs vLLM's dependencies
+    from inference_patches.synthetic.writer import write_configs  # needs vLLM's dependencies
 
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         write_configs(Path(scratch, "twin"), FLASH_NEXT_TWIN)

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from inference_patches.suites.support import twin
 
 if TYPE_CHECKING:
-    from inference_patches.hosts.vllm.server import Server
+    from inference_patches.serving.server import Server
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 1024, 24
 _NAME_WIDTH = 60

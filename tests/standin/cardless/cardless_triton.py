@@ -11,7 +11,7 @@ from triton.runtime import driver, interpreter
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from inference_patches.hosts.vllm.volta_triton import SHARED_MEMORY
+from inference_patches.suites.baselines.volta_triton import SHARED_MEMORY
 
 interpreted = functools.cache(InterpretedFunction)
 

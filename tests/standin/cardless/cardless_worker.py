@@ -2,13 +2,13 @@ import torch
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
-from inference_patches.hosts.vllm import admission
+from inference_patches.hosts.vllm import machine
 
 
 class CardlessWorker(gpu_worker.Worker):
     def init_device(self):
         self.device, self.localized_resources = torch.device("cpu"), None
-        admission.admit_worker = lambda config: self.device
+        machine.admit_worker = lambda config: self.device
         torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

@@ -20,7 +20,7 @@ class ReferencePlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         """Whatever its flag says, since vLLM's own needs a compiled kernel."""
-        return "inference_patches.hosts.vllm.attention.VoltaBackend"
+        return "inference_patches.hosts.vllm.layers.attention.VoltaBackend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -1,0 +1,41 @@
+// The sizes that the kernels were built for. The contracts in ops/ read them from here.
+#include "bindings/support/binding.h"
+#include "common/peer_links.h"
+#include "sm70/gdn_core.h"
+#include "sm70/gdn_projection.h"
+#include "sm70/hc.h"
+#include "sm70/indexer.h"
+#include "sm70/moe.h"
+
+namespace {
+
+const std::pair<const char*, int> kLimits[] = {
+    {"unit_values", kUnitValues},
+    {"ranks", kMaxRanks},
+    {"peer_cells", kPeerCells},
+    {"gemv_width", kGemvMaxThreads * kGroupSize},
+    {"mma_tokens", kMmaMaxTokens},
+    {"norm_width", kNormMaxThreads * kGroupSize},
+    {"projection_tokens", kProjectionMaxTokens},
+    {"gdn_key_size", kGdnKeySize},
+    {"gdn_taps", kGdnTaps},
+    {"gdn_block_rows", kGdnBlockRows},
+    {"gdn_step_tokens", kStepMaxTokens},
+    {"experts", kMaxExperts},
+    {"chosen_experts", kMaxChosen},
+    {"hc_streams", kHcStreams},
+    {"hc_tokens", kHcMaxTokens},
+    {"hc_hidden", kHcMaxThreads * kUnitValues},
+    {"hc_lowrank", kHcUpLanes * kHcUpUnits * kUnitValues},
+    {"span_tokens", kSpanTokens},
+    {"index_heads", kIndexHeads},
+    {"index_size", kIndexSize},
+    {"ring_width", kRingUnits * kUnitValues},
+};
+
+const Binding binding([](py::module_& module) {
+  py::module_ limits = module.def_submodule("limits");
+  for (const auto& [name, value] : kLimits) limits.attr(name) = value;
+});
+
+}  // namespace

@@ -1,0 +1,1 @@
+"""Our operators in the place of vLLM's layers."""

@@ -1,0 +1,213 @@
+"""Our attention in the place of vLLM's Triton backend, which keeps what ours cannot take."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
+from vllm.v1.attention.backends import triton_attn
+
+from inference_patches.envs import Routes
+from inference_patches.errors import CheckpointError, SetupError
+from inference_patches.hosts.vllm import machine, release
+from inference_patches.ops import attention
+
+_DECODE_QUERIES = 8  # up to here, reading the context once for each query beats gathering it
+_CACHE_TYPES = {"auto": "FP16", "float16": "FP16", "fp8": "E4M3", "fp8_e4m3": "E4M3"}
+
+
+class Prefill(NamedTuple):
+    sequence: int
+    tokens: slice
+    length: int
+
+
+class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
+    # Prefill's launches follow the lengths, so a graph can hold only decode.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        drafts = getattr(self.vllm_config.speculative_config, "num_speculative_tokens", 0)
+        self.decode_queries = max(_DECODE_QUERIES, 1 + drafts)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        common = common_attn_metadata
+        metadata = super().build(common_prefix_len, common, fast_build)
+        metadata.decode_queries, metadata.prefills = common.max_query_len, []
+        if common.max_query_len > self.decode_queries:
+            starts = common.query_start_loc_cpu
+            counts = starts.diff().tolist()
+            known = getattr(common, release.CPU_LENGTHS)  # spares a sync
+            lengths = common.seq_lens if known is None else known
+            metadata.decode_queries = max(n * (n <= self.decode_queries) for n in counts)
+            metadata.prefills = [
+                Prefill(at, slice(*starts[at : at + 2].tolist()), length)
+                for at, (count, length) in enumerate(zip(counts, lengths.tolist(), strict=False))
+                if count > self.decode_queries
+            ]
+        return metadata
+
+
+class VoltaAttention(triton_attn.TritonAttentionImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # vLLM may refuse an FP8 cache that its own kernel could not read.
+        call = inspect.signature(super().__init__).bind(*args, **kwargs)
+        cache_type = call.arguments["kv_cache_dtype"]
+        if cache_type.startswith("fp8"):
+            call.arguments["kv_cache_dtype"] = "auto"
+        super().__init__(*call.args, **call.kwargs)
+        self.kv_cache_dtype = cache_type
+        self.refusal = self._refusal(get_current_vllm_config())
+        if self.refusal is None:
+            self.supports_quant_query_input = False  # Inductor's E4M3 cast needs a newer card
+            if not machine.has_gpu():  # the reference platform has no other, flag or not
+                attention.prepare(torch.device("cpu"))
+        elif not machine.has_gpu():
+            raise SetupError(
+                f"The CPU reference has no such attention ({self.refusal}): use a GPU."
+            )
+        elif machine.is_volta() and self.kv_cache_dtype.startswith("fp8"):
+            raise machine.fp8_cache_refusal(self.refusal)
+
+    def _refusal(self, config: Any) -> str | None:
+        variants = {
+            "it is not a causal decoder's": self.attn_type != AttentionType.DECODER,
+            "it has a sliding window": self.sliding_window != (-1, -1),
+            "it has ALiBi, sinks or a cap on its logits": (
+                self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
+            ),
+            "image tokens see each other": config.model_config.is_mm_prefix_lm,
+            f"the cache is {self.kv_cache_dtype}": self.kv_cache_dtype not in _CACHE_TYPES,
+        }
+        reason = next((reason for reason, applies in variants.items() if applies), None)
+        return reason or attention.refusal(
+            config.model_config.dtype, self.head_size, self.num_kv_heads
+        )
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return bool(self.refusal and super().fused_output_quant_supported(quant_key))
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if self.refusal:
+            super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
+            return
+        tokens = min(len(slot_mapping), len(key))  # either may be padded
+        attention.write(paged(layer, kv_cache), key[:tokens], value[:tokens], slot_mapping[:tokens])
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        **scales: Any,
+    ) -> Any:
+        if self.refusal:
+            return super().forward(
+                layer, query, key, value, kv_cache, attn_metadata, output, **scales
+            )
+        if attn_metadata is None:
+            return self.rehearse(output)
+        cache = paged(layer, kv_cache)
+        if cache.is_e4m3 and key is not None:  # a layer that shares another's cache has none
+            query = attention.with_overflow(query, key, value)
+        self.attend(output, query, cache, attn_metadata)
+        return output
+
+    def rehearse(self, output: torch.Tensor) -> torch.Tensor:
+        """While vLLM measures the memory that a step takes."""
+        output.new_empty(attention.prefill_scratch_bytes(self.head_size), dtype=torch.uint8)
+        return output.zero_()
+
+    def attend(
+        self,
+        output: torch.Tensor,
+        query: torch.Tensor,
+        cache: attention.PagedCache,
+        step: Any,
+        gates: torch.Tensor | None = None,
+    ) -> None:
+        """Only decode takes `gates`."""
+        if step.decode_queries:
+            sequences = len(step.seq_lens)
+            batch = attention.Batch(
+                step.query_start_loc[: sequences + 1], step.seq_lens, step.block_table[:sequences]
+            )
+            attention.decode_into(
+                output, query, cache, batch, self.scale, step.decode_queries, gates
+            )
+        for sequence, tokens, length in step.prefills:
+            table = step.block_table[sequence]
+            attention.prefill_into(output[tokens], query[tokens], cache, table, length, self.scale)
+
+
+class VoltaBackend(triton_attn.TritonAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[VoltaAttention]:
+        return VoltaAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[VoltaBuilder]:
+        return VoltaBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        """vLLM 0.35 asks. In these, a layer's page is one piece of memory."""
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        return tuple(KVCacheLayout[name] for name in ("LBNHC", "LBHNC", "BLNHC", "BLHNC"))
+
+
+def paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
+    # vLLM 0.35's page is [KV head, token, K and V], and its bytes are ours to arrange.
+    if kv_cache.dim() == 4:
+        blocks, heads, tokens, both = kv_cache.shape
+        row = heads * both // 2
+        strides = kv_cache.stride(0), tokens * row, row, both // 2, 1
+        kv_cache = kv_cache.as_strided((blocks, 2, tokens, heads, both // 2), strides)
+    return attention.PagedCache(
+        kv_cache, layer._k_scale.data.view(-1), layer._v_scale.data.view(-1)
+    )
+
+
+def _check_scales(layer: Any) -> None:
+    for part in "kv":
+        scales = getattr(layer, f"_{part}_scale")
+        if not (scales.isfinite() & (scales > 0)).all():
+            raise CheckpointError(
+                f"{layer.layer_name}.{part}_scale is not a positive number. Use --kv-cache-dtype "
+                "auto, or quantise the checkpoint again."
+            )
+
+
+def choose_route(layer: Attention, routes: Routes) -> None:
+    """Once the weights are loaded. `routes_taken` is what the route report prints."""
+    impl = layer.impl
+    if not isinstance(impl, VoltaAttention):
+        chosen = layer.attn_backend.get_name()
+        reason = f"vLLM chose {chosen}" if routes.attention else "its flag is off"
+        layer.routes_taken = {"attention": f"host ({reason})"}
+        return
+    if impl.refusal:
+        layer.routes_taken = {"attention": f"host ({impl.refusal})"}
+        return
+    attention.prepare(layer._k_scale.device)
+    cache_type = _CACHE_TYPES[impl.kv_cache_dtype]
+    if cache_type == "E4M3":
+        _check_scales(layer)
+    layer.routes_taken = {"attention": f"Volta with an {cache_type} cache"}

@@ -1,0 +1,66 @@
+"""The norm between a decoder's blocks, with the all-reduce of the block before it."""
+
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+
+from inference_patches import envs
+from inference_patches.hosts.vllm.patches import peer_guard
+from inference_patches.ops import all_reduce, library, stream_norm
+from inference_patches.ops.stream_norm import Norm, Normed
+
+
+def _reduce_and_norm(x: torch.Tensor, fused: bool, *fields: Any) -> Normed:
+    """The channel is looked up here, as a cached graph must also serve a start that has none."""
+    channel = peer_guard.open_channel()
+    is_worthwhile = len(x) <= all_reduce.MAX_FAST_TOKENS or envs.BATCH_INVARIANT.is_on()
+    if channel is None or not is_worthwhile:
+        return stream_norm.run(get_tp_group().all_reduce(x), *fields)
+    if fused:
+        out = Normed(*stream_norm.allocate(x))
+        all_reduce.reduce_and_norm_into(out, x, Norm(*fields), channel)
+        return out
+    total = x.new_empty(x.shape)
+    all_reduce.reduce_into(total, x, channel)
+    return stream_norm.run(total, *fields)
+
+
+_reduce_and_norm_op = library.define(
+    f"vllm_all_reduce_norm(Tensor x, bool fused, {stream_norm.SCHEMA}) -> (Tensor, Tensor)",
+    _reduce_and_norm,
+    stream_norm.allocate,
+)
+
+
+class DecoderNorm(torch.nn.Module):
+    """Stands for the host's GemmaRMSNorm. With `sums_ranks`, its input is one rank's share."""
+
+    def __init__(self, norm: Any, fused: bool, sums_ranks: bool) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
+        self.fused, self.sums_ranks = fused, sums_ranks
+
+    def _norm(self, residual: torch.Tensor | None) -> Norm:
+        # A host's layer starts its residual from the embedding, which is FP16.
+        return Norm(
+            None if residual is None else residual.float(), self.weight, self.variance_epsilon
+        )
+
+    def apply_now(self, x: torch.Tensor, residual: torch.Tensor | None) -> Normed:
+        if self.sums_ranks:
+            return Normed(*_reduce_and_norm_op(x, self.fused, *self._norm(residual)))
+        return stream_norm.stream_norm(x, self._norm(residual))
+
+    def before_linear(
+        self, x: torch.Tensor, residual: torch.Tensor | None
+    ) -> tuple[torch.Tensor, Norm | None, torch.Tensor | None]:
+        """The linear's input, and either the norm that is left to it or the next residual."""
+        if self.fused and not self.sums_ranks:
+            return x, self._norm(residual), None
+        normed = self.apply_now(x, residual)
+        return normed.values, None, normed.sum
+
+    def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        values, total = self.apply_now(x, residual)
+        return values if residual is None else (values, total)

@@ -1,0 +1,100 @@
+"""Routes the host's `GatedResidual` modules through our kernels, on the host's own weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from inference_patches.ops import hc
+from inference_patches.ops.hc import contract
+from inference_patches.runtime.ranks.peer_channel import PeerChannel
+
+Mixed = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # state, block input, injection
+
+
+# With more tokens and no ranks to share the weights with, the host's tensor-core products win.
+_MAX_UNSHARDED_TOKENS = 4
+
+
+def _weights(module: Any) -> hc.Weights:
+    """Read at every call, since the host may reload or move them."""
+    if module.use_combine:
+        padded = module.input_mix_weight_down_block_inject.weight
+        down = padded[: module.hc_lowrank + module.hc_count]
+    else:
+        down = module.input_mix_weight_down.weight
+    up = module.input_mix_weight_up.weight
+    return hc.Weights(module.hc_norm.weight.data, down.data, up.data, module.config.rms_norm_eps)
+
+
+class _Routed:
+    """Goes before the host's class, to which it leaves every call outside the contract.
+
+    The host does not trace this model, so the branch on the token count is live in each capture.
+    """
+
+    channel: PeerChannel | None
+
+    def _mix(self, inputs: hc.Inputs) -> Mixed | None:
+        weights = _weights(self)
+        is_slower = self.channel is None and len(inputs.state) > _MAX_UNSHARDED_TOKENS
+        if is_slower or contract.refusal(weights, inputs):
+            return None
+        out = hc.mix(weights, inputs, self.channel)
+        return out.state, out.mixed, out.injection
+
+    def mix(self, hidden_states: torch.Tensor) -> Mixed:
+        host: Any = super()
+        return self._mix(hc.Inputs(hidden_states)) or host.mix(hidden_states)
+
+    def combine_and_mix(
+        self,
+        hidden_states: torch.Tensor,
+        prev_block_output: torch.Tensor,
+        prev_injection: torch.Tensor | None,
+    ) -> Mixed:
+        host: Any = super()
+        inputs = hc.Inputs(hidden_states, prev_block_output, prev_injection)
+        return self._mix(inputs) or host.combine_and_mix(*inputs)
+
+    def combine(
+        self,
+        hidden_states: torch.Tensor,
+        block_output: torch.Tensor,
+        injection: torch.Tensor | None,
+    ) -> torch.Tensor:
+        host: Any = super()
+        inputs = hc.Inputs(hidden_states, block_output, injection)
+        return (
+            host.combine(*inputs)
+            if contract.refusal(_weights(self), inputs)
+            else hc.combine(inputs)
+        )
+
+
+@functools.cache
+def _routed(host_class: type) -> type:
+    return type(f"Routed{host_class.__name__}", (_Routed, host_class), {})
+
+
+def route(
+    module: Any, refusal: str | None, ranks: int, connect: Callable[[], PeerChannel | str]
+) -> None:
+    """`refusal` is the server's own reason to keep the host's path, if it has one."""
+    if module.hc_count != hc.STREAMS:
+        refusal = f"the kernels take {hc.STREAMS} streams, not {module.hc_count}"
+    weights = _weights(module)
+    if reason := refusal or contract.weight_refusal(weights):
+        module.routes_taken = {"hyper-connection": f"host ({reason})"}
+        return
+
+    hc.prepare(weights.up.device)
+    module.__class__, module.channel, taken = _routed(module.__class__), None, "fused"
+    if ranks > 1:
+        channel = contract.sharding_refusal(weights, ranks) or connect()
+        if isinstance(channel, str):
+            taken = f"fused, unsharded ({channel})"
+        else:
+            module.channel, taken = channel, f"fused, sharded over {ranks} ranks"
+    module.routes_taken = {"hyper-connection": taken}

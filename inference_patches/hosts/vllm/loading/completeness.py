@@ -1,0 +1,54 @@
+"""Stops a quantised model whose tensors and parameters do not pair up. vLLM lets those pass."""
+
+import logging
+import re
+from typing import Any
+
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from inference_patches.errors import CheckpointError
+from inference_patches.hosts.vllm.loading.quantization import PackedConfig
+
+# Scales of activations and of the KV cache are optional, and our methods check their own parts.
+_OPTIONAL = ("_scale", "_zero_point")
+
+
+def _refuse_unused_tensor(record: logging.LogRecord) -> bool:
+    if skipped := re.match(r"Parameter (\S+) not found in params_dict", record.getMessage()):
+        raise CheckpointError(
+            f"The checkpoint holds {skipped[1]}, for which the model has no place. Check that "
+            "config.json and the weights belong together."
+        )
+    return True
+
+
+def install() -> None:
+    load_weights = DefaultModelLoader.load_weights
+
+    def load_completely(loader: Any, model: Any, model_config: Any) -> None:
+        layers = [layer for layer in model.modules() if hasattr(layer, "quant_config")]
+        if not any(isinstance(layer.quant_config, PackedConfig) for layer in layers):
+            load_weights(loader, model, model_config)
+            return
+        expected = {name for name, _ in model.named_parameters() if not name.endswith(_OPTIONAL)}
+        load_model = model.load_weights
+
+        def checking(weights: Any) -> Any:
+            loaded = load_model(weights)
+            if loaded is not None and (unfilled := sorted(expected - loaded)):
+                raise CheckpointError(
+                    f"The checkpoint has nothing for {unfilled[0]} ({len(unfilled)} unfilled in "
+                    "all). Download it again."
+                )
+            return loaded
+
+        host_logger = logging.getLogger(type(model).__module__)
+        host_logger.addFilter(_refuse_unused_tensor)
+        model.load_weights = checking
+        try:
+            load_weights(loader, model, model_config)
+        finally:
+            del model.load_weights
+            host_logger.removeFilter(_refuse_unused_tensor)
+
+    DefaultModelLoader.load_weights = load_completely

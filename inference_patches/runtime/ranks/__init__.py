@@ -1,0 +1,1 @@
+"""What lets tensor-parallel ranks write to each other's memory."""

@@ -1,0 +1,69 @@
+"""Whether the installed torch, vLLM and Triton can give a V100 code. Imports none of vLLM."""
+
+import functools
+import os
+import re
+import subprocess
+from importlib import util
+from pathlib import Path
+
+import torch
+
+from inference_patches.errors import SetupError
+from inference_patches.releases import V0_35, installed_version
+
+_REINSTALL = "Install this package's `vllm` extra into a fresh environment."
+
+
+def _file_of(package: str, path: str) -> Path:
+    spec = util.find_spec(package)
+    if not (spec and spec.origin and (file := Path(spec.origin).parent / path).is_file()):
+        raise SetupError(f"{package} is missing, or lacks {path}. {_REINSTALL}")
+    return file
+
+
+def _output(program: Path | str, *arguments: str) -> str:
+    try:
+        return subprocess.run([program, *arguments], capture_output=True, text=True).stdout
+    except OSError as error:
+        raise SetupError(f"{program} does not run: {error.strerror}. {_REINSTALL}") from error
+
+
+def require_volta_torch() -> str:
+    # torch.cuda.get_arch_list() is empty on a machine with no GPU.
+    built_for = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    if "sm_70" not in built_for.split():
+        raise SetupError(
+            f"torch {torch.__version__} has no sm_70 code; builds for CUDA 13 never do. "
+            + _REINSTALL
+        )
+    return f"torch {torch.__version__} has sm_70 code"
+
+
+@functools.cache  # listing the library takes a second
+def require_volta_vllm() -> str:
+    if installed_version() == V0_35.version:
+        return "none of this vLLM's compiled libraries is loaded"
+    lister, library = (
+        _file_of("triton", "backends/nvidia/bin/cuobjdump"),
+        _file_of("vllm", "_C.abi3.so"),
+    )
+    if "sm_70" not in _output(lister, "--list-elf", str(library)):
+        raise SetupError(f"This build of vLLM has no sm_70 code. {_REINSTALL}")
+    return "vLLM has sm_70 code"
+
+
+def require_volta_assembler() -> str:
+    """Triton's own message for an assembler without sm_70 is "internal codegen error"."""
+    chosen = os.environ.get("TRITON_PTXAS_PATH", "")
+    is_chosen = os.path.isfile(chosen)
+    ptxas = chosen if is_chosen else _file_of("triton", "backends/nvidia/bin/ptxas")
+    release = re.search(r"release ((\d+)\.\d+)", _output(ptxas, "--version"))
+    if release and int(release[2]) > 12:
+        fault = f"is CUDA {release[2]}'s assembler, which cannot target a V100."
+        raise SetupError(
+            f"TRITON_PTXAS_PATH={chosen} {fault} Unset TRITON_PTXAS_PATH, and Triton uses its own."
+            if is_chosen
+            else f"Triton's ptxas {fault} {_REINSTALL}"
+        )
+    return f"Triton's assembler is from CUDA {release[1] if release else '(unknown)'}"

@@ -1,0 +1,109 @@
+"""A vLLM server as a child process on loopback, for benchmarks and tests."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from inference_patches.errors import SetupError
+from inference_patches.serving.launch import LOOPBACK, SILENT
+
+_START_SECONDS = 1800
+_REPLY_SECONDS = 600
+_STOP_SECONDS = 20
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Server:
+    """Starts at once, so that several can load side by side. Leaving its `with` block ends it."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        folder: Path | None = None,
+    ) -> None:
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._log = log
+        self._session = requests.Session()
+        self._session.trust_env = False  # no proxy for loopback
+        if key := {**os.environ, **environment}.get("VLLM_API_KEY"):
+            self._session.headers["Authorization"] = f"Bearer {key}"
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                env={**os.environ, **SILENT, **LOOPBACK, "PYTHONUNBUFFERED": "1", **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=folder or log.parent,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # its own group: any worker left behind
+        self.process.wait()
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def route_reports(self) -> list[str]:
+        return sorted(re.findall(r"Routes of rank .*", self.log()))
+
+    def wait_until_ready(self) -> "Server":
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.RequestException):
+                if self._session.get(f"{self.url}/health", timeout=5).ok:
+                    return self
+            time.sleep(0.5)
+        errors = dict.fromkeys(re.findall(r"\w*(?:Error|Exception): .*", self.log()))
+        raise SetupError("The server did not start:\n" + ("\n".join(errors) or self.log()[-2000:]))
+
+    def send(self, path: str, **body: Any) -> requests.Response:
+        reply = self._session.post(self.url + path, json=body, stream=True, timeout=_REPLY_SECONDS)
+        if not reply.ok:
+            raise SetupError(f"The server answered {reply.status_code}: {reply.text}")
+        return reply
+
+    def post(self, path: str, **body: Any) -> Any:
+        return self.send(path, **body).json()
+
+    def stream(self, path: str, **body: Any) -> Iterator[Any]:
+        """Closing the iterator early hangs up, which cancels the request."""
+        with self.send(path, **body, stream=True) as reply:
+            for line in reply.iter_lines():
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def timed_completion(self, new_tokens: int, **body: Any) -> list[tuple[float, Any]]:
+        """Streams exactly `new_tokens` tokens. Returns each event's time of arrival and choice."""
+        events = self.stream(
+            "/v1/completions", max_tokens=new_tokens, ignore_eos=True, return_token_ids=True, **body
+        )
+        arrivals = [(time.perf_counter(), event["choices"][0]) for event in events]
+        if (count := sum(len(choice["token_ids"]) for _, choice in arrivals)) != new_tokens:
+            raise SetupError(f"The server sent {count} of {new_tokens} tokens.")
+        return arrivals
