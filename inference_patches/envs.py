@@ -1,8 +1,9 @@
 """Every flag, declared once. All are off by default."""
 
+import contextlib
 import difflib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from inference_patches.errors import SetupError
@@ -27,6 +28,15 @@ class Flag:
         if value not in _ON + _OFF:
             raise SetupError(f"{self.name}={typed!r} is neither on nor off: set it to 1 or 0.")
         return value in _ON
+
+    @contextlib.contextmanager
+    def turned_on(self) -> Iterator[None]:
+        earlier, os.environ[self.name] = os.environ.get(self.name), "1"
+        try:
+            yield
+        finally:
+            del os.environ[self.name]
+            os.environ.update({} if earlier is None else {self.name: earlier})
 
 
 QUANT_LINEAR = Flag(
@@ -123,6 +133,21 @@ def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
         decode,
         invariant,
     )
+
+
+def overruled_flag_warnings() -> list[str]:
+    """One for each flag that is set to 0, and implied by another."""
+    implied = {
+        DECODE_FUSED: (QUANT_LINEAR, GDN_RMSNORM_ONEPASS, GDN_QPN8_BA_SPLIT, ATTENTION),
+        BATCH_INVARIANT: (QUANT_LINEAR, ATTENTION),
+        GDN_QPN8_BA_SPLIT: (QUANT_LINEAR,),
+    }
+    pairs = ((off, on) for on, flags in implied.items() for off in flags if off.is_set())
+    return [
+        f"{off.name}=0 has no effect, since {on.name}=1 implies it. Set both to 0, or unset it."
+        for off, on in pairs
+        if on.is_on() and not off.is_on()
+    ]
 
 
 def stray_flag_warnings() -> list[str]:

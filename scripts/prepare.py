@@ -41,7 +41,8 @@ def machine_problems() -> list[str]:
     if not shutil.which("g++"):
         problems.append("g++ is missing: `apt install g++`.")
     scratch = Path(tempfile.gettempdir())
-    needed = INSTALL_GB + DOWNLOAD_GB * (scratch.stat().st_dev == ROOT.stat().st_dev)
+    is_one_disk = scratch.stat().st_dev == ROOT.stat().st_dev
+    needed = INSTALL_GB + DOWNLOAD_GB if is_one_disk else INSTALL_GB
     if free_gb(ROOT) < needed:
         problems.append(f"{ROOT} has {free_gb(ROOT):.0f} GB free, and needs {needed}.")
     elif free_gb(scratch) < DOWNLOAD_GB:
@@ -83,7 +84,7 @@ def main(extras: list[str]) -> None:
     # The build's tools stay in .venv, so that a rebuild compiles only what changed.
     build_tools = ("scikit-build-core", "pybind11", "cmake", "ninja")
     pip_install("-q", *build_tools, "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12")
-    quiet = ["-q"] * any(VENV.glob("installed-*"))
+    quiet = ["-q"] if any(VENV.glob("installed-*")) else []
     pip_install(*quiet, "--no-build-isolation", "-e", f".[{','.join(extras)}]")
     for stamp in stamps:
         stamp.write_text(state)

@@ -1,41 +1,25 @@
-"""Makes a light environment for each given host, such as sglang-1.0.1, inside .venv.
+"""Makes a light environment inside .venv for each given host, such as sglang-1.0.1."""
 
-It holds the real wheel without its 10 GB of dependencies, and borrows the rest from .venv, whose
-torch has sm_70.
-"""
-
-import subprocess
 import sys
-import sysconfig
-import venv
 from pathlib import Path
 
+from inference_patches.errors import SetupError
+from inference_patches.releases import V0_35
+from inference_patches.serving import environment
+
 CONSTRAINTS = Path(__file__).resolve().parents[1] / "constraints"
-_START_UP = {
-    "vllm-0.35.0": "import inference_patches.hosts.vllm.releases.v0_35.old_torch as old; "
-    "old.fill_in()\n"
-}
 
 
-def prepare(host: str) -> Path:
-    folder = Path(sys.prefix, host)
-    requirements, stamp = CONSTRAINTS / f"{host}.txt", folder / "installed"
-    if stamp.exists() and stamp.read_bytes() == requirements.read_bytes():
-        return folder
-    print(f"Installing {host} into {folder}. This happens once.", file=sys.stderr)
-    venv.create(folder, clear=True, symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python")]
-    install = ["install", "-q", "--no-deps", "--no-compile", "-r", str(requirements)]
-    if subprocess.call([*pip, *install], stdout=sys.stderr):
-        sys.exit("The install failed: see pip's message above.")
-    (site,) = folder.glob("lib/*/site-packages")
-    borrowed = sysconfig.get_path("purelib")
-    start_up = f"import site; site.addsitedir({borrowed!r})\n" + _START_UP.get(host, "")
-    (site / "borrowed.pth").write_text(start_up)
-    stamp.write_bytes(requirements.read_bytes())
-    return folder
+def prepare(host: str) -> None:
+    if host != f"vllm-{V0_35.version}":
+        environment.prepare(Path(sys.prefix, host), CONSTRAINTS / f"{host}.txt")
+    elif not environment.python_refusal(V0_35):
+        environment.python(V0_35)
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        prepare(argument)
+    try:
+        for argument in sys.argv[1:]:
+            prepare(argument)
+    except SetupError as error:
+        sys.exit(str(error))

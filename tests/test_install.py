@@ -1,5 +1,6 @@
 """The README's set-up checks, and installs outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from inference_patches.serving.server import Server
 from scripts import prepare
 from tests.support import served
+from tests.support.served import Server
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +34,7 @@ def test_an_unready_machine_hears_every_problem_before_anything_is_installed(mon
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_serves(source, tmp_path):
+def test_installed_outside_the_checkout_it_serves(source, checkpoint, tmp_path):
     """The new environment borrows vLLM from this one, and nothing else of ours. Takes HEAD."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
@@ -60,6 +61,13 @@ def test_installed_outside_the_checkout_it_serves(source, tmp_path):
     (tmp_path / "venv/bin/vllm").write_text(f"#!{pip[0]}\n{script.partition(os.linesep)[2]}")
     (tmp_path / "venv/bin/vllm").chmod(0o755)
     environment = {"CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": ""}
+    if source == "wheel" and sys.version_info >= (3, 11):
+        command = [program, "doctor", checkpoint, "--gpus=2x16", "--json", "-tp", "2"]
+        report = subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment)
+        assert json.loads(report)["model"]["vllm"] == "0.35.0"
+        assert (
+            f"{tmp_path}/venv/vllm-0.35.0/bin/vllm serve" in json.loads(report)["launch"]["command"]
+        )
     with Server([str(program), "serve"], environment, tmp_path / "log") as server:
         reply = server.wait_until_ready().post("/v1/completions", prompt="Hello", max_tokens=4)
         assert reply["usage"]["completion_tokens"] == 4

@@ -13,7 +13,7 @@ LAYERS = [
     {"releases"},
     {"formats", "runtime"},
     {"ops", "checkpoints"},
-    {"synthetic"},
+    {"synthetic", "plan"},
     {"hosts", "dsv4"},
     {"serving"},
     {"suites"},
@@ -45,6 +45,26 @@ def test_imports_point_down(part):
             )
             if top == "inference_patches":
                 assert rest[0] == part or height(rest[0]) < height(part), (file, rest)
+
+
+def test_only_its_adapter_reaches_into_a_releases_folder():
+    releases = PACKAGE / "hosts/vllm/releases"
+    for file in set(PACKAGE.glob("**/*.py")) - {releases / "__init__.py"}:
+        for name in imports(file):
+            if name[:4] == ["inference_patches", "hosts", "vllm", "releases"] and name[4:]:
+                assert not name[4].startswith("v0_") or name[4] in file.parts, (file, name)
+
+
+def test_vllms_attributes_change_only_through_the_patch_helper():
+    for file in PACKAGE.glob("hosts/vllm/**/*.py"):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        imported = [
+            n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("vllm")
+        ]
+        vllms = {alias.asname or alias.name for node in imported for alias in node.names}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                assert getattr(node.value, "id", None) not in vllms, (file, node.lineno)
 
 
 def test_every_part_has_a_layer():

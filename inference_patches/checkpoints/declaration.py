@@ -151,6 +151,12 @@ def _official_fp8(config: Json) -> Declaration:
     return Declaration("fp8", [(_EVERYTHING, scheme)], ignored, other_blocks=_other_blocks([block]))
 
 
+def foreign(method: str) -> Declaration:
+    """Of a checkpoint whose quantised layers are all the host's."""
+    described = method or "quantised with no quant_method"
+    return Declaration(method, [(_EVERYTHING, described)], foreign=described)
+
+
 def read(config: Json | None) -> Declaration:
     """From a quantization_config, or the whole of hf_quant_config.json."""
     if not config:
@@ -166,5 +172,4 @@ def read(config: Json | None) -> Declaration:
             f"The quantization_config in config.json or hf_quant_config.json is malformed "
             f"({error!r}). Download the file again."
         ) from error
-    foreign = method or "quantised with no quant_method"
-    return Declaration(method, [(_EVERYTHING, foreign)], foreign=foreign)
+    return foreign(method)

@@ -14,6 +14,8 @@ from inference_patches.errors import CheckpointError
 
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.gguf")
 _SMALL_FILES = [shards.INDEX, "config.json", "hf_quant_config.json", *companions.FILES]
+# What reading a value of a config.json raises where it is missing or of the wrong type.
+CONFIG_ERRORS = (ArithmeticError, AttributeError, IndexError, KeyError, TypeError)
 
 
 class NotOnHub(CheckpointError):
@@ -60,11 +62,16 @@ def is_local(model: str) -> bool:
     return os.path.exists(model) or model.startswith(("/", ".", "~")) or model.count("/") > 1
 
 
+def is_on_modelscope(model: str) -> bool:
+    is_chosen = os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true")
+    return is_chosen and not is_local(model)
+
+
 def is_readable(model: str) -> bool:
     """False for what only vLLM opens: a GGUF file, a URL, `name:quantisation`, ModelScope."""
     if os.path.exists(model):
         return os.path.isdir(model)
-    return ":" not in model and os.environ.get("VLLM_USE_MODELSCOPE", "").lower() != "true"
+    return ":" not in model and not is_on_modelscope(model)
 
 
 def _folder(model: str, revision: str | None) -> Path:

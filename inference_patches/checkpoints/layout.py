@@ -120,6 +120,17 @@ class Layout:
             shared = common
         return shared[0]
 
+    def stored_modules(self, layer: str, fused: Mapping[str, list[str]] = names.FUSED) -> list[str]:
+        """Those that vLLM runs as this one layer. Some models are stored fused."""
+        parent, dot, leaf = layer.rpartition(".")
+        parts = [leaf] if self.holds(layer) else fused.get(leaf, [leaf])
+        return [parent + dot + part for part in parts]
+
+    def layer_scheme(self, layer: str) -> Declared | None:
+        """A head that is not stored is the embedding."""
+        is_tied = layer == "lm_head" and self.modules and not self.holds(layer)
+        return None if is_tied else self.shared_scheme(self.stored_modules(layer))
+
     def linears(self) -> dict[str, list[str]]:
         """The stored modules of each linear layer, by its fused name."""
         layers = defaultdict(list)

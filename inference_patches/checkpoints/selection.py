@@ -24,25 +24,21 @@ class Selection:
         return self.vision or not names.is_vision(name)
 
 
-def _takes_images(arguments: Any) -> bool:
-    limits = [(arguments.limit_mm_per_prompt or {}).get(kind) for kind in ("image", "video")]
+def _takes_images(options: Mapping[str, Any]) -> bool:
+    limits = [(options.get("limit_mm_per_prompt") or {}).get(kind) for kind in ("image", "video")]
     counts = [limit.get("count") if isinstance(limit, dict) else limit for limit in limits]
-    return not arguments.language_model_only and counts != [0, 0]
+    return not options.get("language_model_only") and counts != [0, 0]
 
 
-def _takes_own_draft(arguments: Any) -> bool:
-    speculation = arguments.speculative_config or {}
-    is_own = speculation.get("model") in (None, arguments.model)
-    return is_own and str(speculation.get("method")).endswith("mtp")
-
-
-def of_arguments(arguments: Any) -> Selection:
-    """From those of `vllm serve`, as its parser leaves them."""
+def of_options(model: str, options: Mapping[str, Any]) -> Selection:
+    """From those of `vllm serve`, as its parser names them."""
+    speculation, overrides = options.get("speculative_config") or {}, options.get("hf_overrides")
+    is_mtp = str(speculation.get("method")).endswith("mtp")
     return Selection(
-        weights=arguments.load_format in SAFETENSORS_LOADERS,
-        vision=_takes_images(arguments),
-        draft=_takes_own_draft(arguments),
-        tokenizer=arguments.tokenizer in (None, arguments.model)
-        and not arguments.skip_tokenizer_init,
-        overrides=arguments.hf_overrides if isinstance(arguments.hf_overrides, dict) else {},
+        weights=options.get("load_format", "auto") in SAFETENSORS_LOADERS,
+        vision=_takes_images(options),
+        draft=is_mtp and speculation.get("model") in (None, model),
+        tokenizer=options.get("tokenizer") in (None, model)
+        and not options.get("skip_tokenizer_init"),
+        overrides=overrides if isinstance(overrides, dict) else {},
     )

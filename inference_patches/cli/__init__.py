@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from inference_patches import releases
 from inference_patches.errors import SetupError
+
+_WITH_VLLM_ARGUMENTS = {
+    *(("serve", None), ("doctor", None)),
+    *(("verify", "stream"), ("verify", "range"), ("bench", "token")),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,17 +24,33 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, usage=usage)
+        # No abbreviations, which could take an argument that is vLLM's.
+        added = commands.add_parser(
+            name, help=purpose, description=purpose, usage=usage, allow_abbrev=False
+        )
+        if usage:
+            added.add_argument(
+                "--vllm",
+                metavar="RELEASE",
+                choices=releases.BY_VERSION,
+                help="0.35.0 or 0.19.1; default: 0.35.0, unless the command needs the other",
+            )
+            added.add_argument("--model", help=argparse.SUPPRESS)  # vLLM's other way to name it
+        return added
 
-    command(
+    serve = command(
         "serve",
         "Serve MODEL, a folder or hub name, with the doctor's settings; without one, a small "
-        "random model, or with `--demo chat` a small one that talks. Other arguments go to "
-        "`vllm serve`, and win over those settings.",
-        usage="inference-patches serve [MODEL | --demo chat] [vLLM arguments]",
+        "random model. Other arguments go to `vllm serve`, and win over those settings.",
+        usage="inference-patches serve [MODEL | --demo chat] [--vllm RELEASE] [vLLM arguments]",
     )
-    doctor = command("doctor", "Check this machine and a checkpoint, and print a launch command.")
-    doctor.add_argument("model", nargs="?", metavar="MODEL", help="a folder or hub name")
+    serve.add_argument("--demo", metavar="chat", help="serve a small model that talks")
+    doctor = command(
+        "doctor",
+        "Check this machine and MODEL, a folder or hub name, and print a launch command.",
+        usage="inference-patches doctor [MODEL] [--gpus NxGB] [--json] [--vllm RELEASE] "
+        "[vLLM arguments]",
+    )
     doctor.add_argument("--gpus", metavar="NxGB", help="plan for V100s such as 4x16 instead")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     command("kernels", "List the installed sm_70 kernels. Needs no GPU.")
@@ -37,16 +59,17 @@ def _parser() -> argparse.ArgumentParser:
         "Check the operators on every visible card, with no model. `verify stream` compares a "
         "MODEL's sampled output with the fusions on and off, and `verify range` shows how near "
         "its activations come to FP16's limit.",
-        usage="inference-patches verify [SUITE | {stream,range} MODEL [vLLM arguments]]",
+        usage="inference-patches verify [SUITE | {stream,range} MODEL [vLLM arguments]] "
+        "[--vllm RELEASE]",
     )
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
     bench = command(
         "bench",
-        "Time a suite on the first visible card, beside its peers. `bench token MODEL` times your "
-        "checkpoint as `serve` would run it, with the fusions on and off.",
-        usage="inference-patches bench {SUITE | token MODEL [vLLM arguments]} [--json FILE]",
+        "Time a suite on the first visible card, beside its baselines. `bench token MODEL` times "
+        "your checkpoint as `serve` would run it, with the fusions on and off.",
+        usage="inference-patches bench {SUITE | token MODEL [vLLM arguments]} [--json FILE] "
+        "[--vllm RELEASE]",
     )
-    bench.set_defaults(arguments=[])
     bench.add_argument(
         "suite",
         metavar="SUITE",
@@ -56,19 +79,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    """What is not ours becomes `arguments`, for vLLM's parser."""
+    parser = _parser()
+    topics = [word for word in words if word.startswith("--help=")]  # of vLLM's help
+    options, rest = parser.parse_known_args([word for word in words if word not in topics])
+    named = [options.model] if getattr(options, "model", None) else []
+    options.words, options.arguments = words, named + rest + topics
+    options.release = releases.BY_VERSION.get(getattr(options, "vllm", ""))
+    purpose = options.command, getattr(options, "suite", None)
+    if options.arguments and purpose not in _WITH_VLLM_ARGUMENTS:
+        parser.error(f"unrecognized arguments: {' '.join(options.arguments)}")
+    return options
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    asks_for_help = {"-h", "--help"} & set(words)
-    # After these commands, the rest is vLLM's to parse.
-    if words[:1] == ["serve"] and not asks_for_help:
-        options = argparse.Namespace(command="serve", arguments=words[1:])
-    elif words[:2] in (["verify", "stream"], ["verify", "range"]) and not asks_for_help:
-        options = argparse.Namespace(command="verify", suite=words[1], arguments=words[2:])
-    elif words[:2] == ["bench", "token"]:
-        options, rest = _parser().parse_known_args(words)
-        options.arguments = rest
-    else:
-        options = _parser().parse_args(words)
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         # Imported late: `kernels` and `--help` work without torch.
         return int(importlib.import_module(f"{__name__}.{options.command}").run(options))

@@ -6,21 +6,32 @@ from argparse import Namespace
 from tabulate import tabulate
 
 from inference_patches import suites
+from inference_patches.cli import release
 from inference_patches.errors import SetupError
-from inference_patches.runtime import devices, native
-from inference_patches.serving.arguments import split_model
+from inference_patches.runtime import devices, inventory, native
+
+# The suites that run code of vLLM's, and why each would need the older release.
+_RELEASE_REASONS = {
+    **dict.fromkeys(("gdn", "hc")),
+    **dict.fromkeys(("linear", "token"), "it has Marlin, the baseline"),
+    **dict.fromkeys(("attention", "context"), "its Triton kernels are the baseline"),
+}
 
 
 def run(options: Namespace) -> int:
     bench = suites.find("bench", options.suite)[options.suite]
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         raise SetupError(f"--json {options.json} is not a file in an existing folder.")
-    if options.arguments and split_model(options.arguments)[0] is None:
-        raise SetupError("vLLM's arguments need a checkpoint: `bench token MODEL [arguments]`.")
+    inventory.choose_cards()
     if not (cards := devices.gpus()):
         raise SetupError("bench times kernels and needs a GPU. `verify` runs without one.")
+    line = release.for_servers(options, "bench token") if options.arguments else None
+    if not line and (options.release or options.suite in _RELEASE_REASONS):
+        status = release.rerun_elsewhere(options, _RELEASE_REASONS.get(options.suite))
+        if status is not None:
+            return status
 
-    report = bench(cards[0], options.arguments) if options.arguments else bench(cards[0])
+    report = bench(cards[0], line) if line else bench(cards[0])
     device, kernel_hash = devices.describe(cards[0], options.suite), native.kernel_hash()
     print(f"{options.suite} on {device}, kernels {kernel_hash}\n")
     print(tabulate(report.rows, headers="keys", floatfmt=".2f"), "", *report.notes, sep="\n")

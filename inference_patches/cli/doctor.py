@@ -1,12 +1,12 @@
 """`inference-patches doctor`."""
 
 import json
-import os
 import textwrap
 from argparse import Namespace
 
 from tabulate import tabulate
 
+from inference_patches.cli import release
 from inference_patches.runtime import inventory
 from inference_patches.serving import doctor
 from inference_patches.serving.doctor.diagnosis import Diagnosis, Finding
@@ -47,7 +47,7 @@ def _as_json(diagnosis: Diagnosis, command: Launch | None) -> str:
 
 def run(options: Namespace) -> int:
     imagined = inventory.imagined(options.gpus) if options.gpus is not None else []
-    model = options.model and os.path.expanduser(options.model)
-    diagnosis, command = doctor.examine(model, imagined=imagined)
+    line = release.command_line(options, len(imagined) or None)
+    diagnosis, command = doctor.examine(line.model, line.words, imagined, options.release)
     print((_as_json if options.json else _as_text)(diagnosis, command))
     return 1 if diagnosis.faults() else 0

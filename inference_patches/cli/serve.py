@@ -5,47 +5,55 @@ import os
 import shlex
 import sys
 from argparse import Namespace
+from typing import NoReturn
 
+from inference_patches import releases
+from inference_patches.cli import release
 from inference_patches.cli.doctor import describe
 from inference_patches.errors import SetupError
-from inference_patches.serving import doctor, launch
-from inference_patches.serving.arguments import given_options, split_model, without_option
+from inference_patches.serving import arguments, doctor, launch
 from inference_patches.synthetic import demo
 
 _DEMO_NOTICES = {
-    "random": "No MODEL before the options: serving a small Qwen3.8-shaped one.\n"
+    "random": "No MODEL: serving a small Qwen3.8-shaped one.\n"
     "Its words are random. `--demo chat` serves one that talks.",
     "chat": "Serving SmolLM2-135M-Instruct in FP8 and NVFP4. The first start downloads 270 MB.",
 }
 
 
-def _model_and_arguments(words: list[str]) -> tuple[str, list[str]]:
-    if (token := given_options(words).get("--hf-token", "")).startswith("hf_"):
-        os.environ["HF_TOKEN"] = token  # the checks read a gated model too
-    kind = given_options(words).get("--demo")
-    model, arguments = split_model(without_option(words, "--demo"))
-    if model is not None and kind is None:
-        return os.path.expanduser(model), arguments
-    if model is not None or kind not in (None, *_DEMO_NOTICES):
+def _model_and_words(options: Namespace) -> tuple[str, list[str]]:
+    line, kind = release.command_line(options), options.demo
+    if line.model and kind is None:
+        return line.model, line.words
+    if line.model or kind not in (None, *_DEMO_NOTICES):
         raise SetupError("--demo takes `chat` or `random`, and stands in place of a MODEL.")
     launch.require_plugin()  # the writers need vLLM's dependencies
     print(_DEMO_NOTICES[kind or "random"], flush=True)
-    if "--served-model-name" not in given_options(arguments):
-        arguments += ["--served-model-name", "demo"]
-    return str(demo.demo_checkpoint(kind or "random")), arguments
+    name = [] if "served_model_name" in line.options else ["--served-model-name", "demo"]
+    return str(demo.demo_checkpoint(kind or "random")), line.words + name
 
 
 def _curl(command: launch.Launch) -> str:
     hello = [{"role": "user", "content": "Hello"}]
     body = {"messages": hello, "max_tokens": 32, "reasoning_effort": "none"}
     words = ["curl", f"{command.url()}/v1/chat/completions", "-H", "Content-Type: application/json"]
-    if "--api-key" in given_options(command.arguments) or "VLLM_API_KEY" in os.environ:
+    if socket := command.options.get("uds"):
+        words += ["--unix-socket", socket]
+    if any(command.options.get("api_key") or [os.environ.get("VLLM_API_KEY")]):
         words += ["-H", "Authorization: Bearer YOUR_KEY"]
     return shlex.join([*words, "-d", json.dumps(body)])
 
 
+def _become(program: str, words: list[str]) -> NoReturn:
+    arguments.close_parsers()
+    sys.stdout.flush()
+    os.execv(program, [program, "serve", *words])
+
+
 def run(options: Namespace) -> int:
-    diagnosis, command = doctor.examine(*_model_and_arguments(options.arguments))
+    if any(word.startswith("--help=") for word in options.arguments):
+        _become(launch.vllm_program(releases.installed()), options.arguments)
+    diagnosis, command = doctor.examine(*_model_and_words(options), asked=options.release)
     for finding in diagnosis.findings:
         if finding.status != "fault":
             print(describe(finding), flush=True)
@@ -55,6 +63,4 @@ def run(options: Namespace) -> int:
 
     print(f"\nThis amounts to:\n\n  {command.shell_line()}\n")
     print(f'Once it logs "Application startup complete", try:\n\n  {_curl(command)}\n')
-    sys.stdout.flush()
-    words = [*launch.vllm_serve(), *command.arguments]
-    os.execv(words[0], words)
+    _become(command.program, command.arguments)

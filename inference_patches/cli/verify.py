@@ -7,7 +7,7 @@ import torch
 from tabulate import tabulate
 
 from inference_patches import suites
-from inference_patches.errors import SetupError
+from inference_patches.cli import release
 from inference_patches.runtime import devices, native
 from inference_patches.suites import headroom, stream
 
@@ -15,8 +15,6 @@ _OUTCOMES = {True: "ok", False: "FAULT", None: "skipped"}
 
 
 def _compare_streams(arguments: list[str]) -> int:
-    if not arguments:
-        raise SetupError("Name the checkpoint to compare: `verify stream MODEL [vLLM arguments]`.")
     digests = set()
     for fusions, sha256, speed in stream.requests(arguments):
         digests.add(sha256)
@@ -26,8 +24,6 @@ def _compare_streams(arguments: list[str]) -> int:
 
 
 def _show_range(arguments: list[str]) -> int:
-    if not arguments:
-        raise SetupError("Name the checkpoint to measure: `verify range MODEL [vLLM arguments]`.")
     peaks = headroom.measure(arguments)
     rows = [
         (layer, f"{value:,.1f}", f"{value / headroom.LIMIT:.2%}", place)
@@ -48,10 +44,15 @@ def _show_range(arguments: list[str]) -> int:
 
 def run(options: Namespace) -> int:
     if options.suite == "range":
-        return _show_range(options.arguments)
+        return _show_range(release.for_servers(options, "verify range").words)
     if options.suite == "stream":
-        return _compare_streams(options.arguments)
+        return _compare_streams(release.for_servers(options, "verify stream").words)
     chosen = suites.find("verify", options.suite)
+    # Only the GDN suite runs code of vLLM's.
+    if (options.release or "gdn" in chosen) and (
+        status := release.rerun_elsewhere(options)
+    ) is not None:
+        return status
     cards = devices.gpus()
     outcomes: Counter[bool | None] = Counter()
     for device in cards or [torch.device("cpu")]:

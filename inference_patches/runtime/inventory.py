@@ -1,11 +1,14 @@
 """The cards that a server would get: the visible ones, or V100s that a user asks about."""
 
+import functools
+import os
 import re
 from typing import NamedTuple
 
 import pynvml
 import torch
 
+from inference_patches import envs
 from inference_patches.errors import SetupError
 from inference_patches.runtime import devices
 
@@ -17,6 +20,61 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     total_bytes: int
     free_bytes: int
+
+
+class Installed(NamedTuple):
+    uuid: str
+    name: str
+    capability: tuple[int, int]
+
+
+def installed() -> list[Installed]:
+    """As `nvidia-smi` numbers them, whatever CUDA_VISIBLE_DEVICES says."""
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        questions = (
+            pynvml.nvmlDeviceGetUUID,
+            pynvml.nvmlDeviceGetName,
+            pynvml.nvmlDeviceGetCudaComputeCapability,
+        )
+        return [Installed(*(ask(handle) for ask in questions)) for handle in handles]
+    except pynvml.NVMLError:  # `driver` explains it
+        return []
+
+
+def _index(typed: str, cards: list[Installed]) -> str:
+    if not typed.startswith("GPU-"):
+        return typed
+    matches = [at for at, card in enumerate(cards) if card.uuid.lower().startswith(typed.lower())]
+    if len(matches) != 1:
+        raise SetupError(
+            f"CUDA_VISIBLE_DEVICES names {typed}, which is not one card here. `nvidia-smi -L` "
+            "lists them."
+        )
+    return str(matches[0])
+
+
+@functools.cache  # a second call would see its own settings
+def choose_cards() -> dict[str, str]:
+    """Sets and returns the variables under which CUDA and vLLM both take the cards meant.
+
+    CUDA numbers the fastest card first, while vLLM asks the driver by number, and takes no UUID.
+    Call it before CUDA starts.
+    """
+    cards, typed = installed(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    voltas = [str(at) for at, card in enumerate(cards) if card.capability == devices.VOLTA]
+    indices, settings = [], {}
+    if typed and "GPU-" in typed:
+        indices = [_index(word.strip(), cards) for word in typed.split(",")]
+    elif typed is None and len(voltas) < len(cards) and not envs.ANY_DEVICE.is_on():
+        indices = voltas
+    if indices:
+        settings = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(indices)}
+    elif len({card.name for card in cards}) > 1:
+        settings = {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}
+    os.environ.update(settings)
+    return settings
 
 
 def visible() -> list[Gpu]:
@@ -32,6 +90,11 @@ def visible() -> list[Gpu]:
         capability = torch.cuda.get_device_capability(device)
         gpus.append(Gpu(torch.cuda.get_device_name(device), capability, total, free))
     return gpus
+
+
+def capabilities() -> list[tuple[int, int]]:
+    """Of the visible cards. Unlike `visible`, it takes no memory on them."""
+    return [torch.cuda.get_device_capability(device) for device in devices.gpus()]
 
 
 def imagined(typed: str) -> list[Gpu]:

@@ -41,8 +41,8 @@ def require_volta_torch() -> str:
 
 
 @functools.cache  # listing the library takes a second
-def require_volta_vllm() -> str:
-    if installed_version() == V0_35.version:
+def require_volta_vllm(version: str | None = None) -> str:
+    if (version or installed_version()) == V0_35.version:
         return "none of this vLLM's compiled libraries is loaded"
     lister, library = (
         _file_of("triton", "backends/nvidia/bin/cuobjdump"),

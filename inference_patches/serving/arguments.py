@@ -1,82 +1,101 @@
-"""Reads just enough of a `vllm serve` command line to leave the user's own choices alone."""
+"""Reads a command line as a release of vLLM does, by asking that release's own parser."""
 
-import itertools
-import re
+import json
+import os
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Any, NamedTuple
 
+from inference_patches import envs
 from inference_patches.errors import SetupError
+from inference_patches.releases import Release
+from inference_patches.serving import environment
 
-_LONG_NAMES = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-n": "--nnodes",
-    "-sc": "--speculative-config",
-    "-q": "--quantization",
-}
+Options = Mapping[str, Any]  # by the parser's names, such as max_model_len, with its types
 
 
-def _option_name(typed: str) -> str:
-    name = typed.partition(".")[0]  # vLLM takes --speculative-config.method
-    return _LONG_NAMES.get(name, name.replace("_", "-"))
+class ArgumentError(SetupError):
+    pass
 
 
-def _with_switches(options: dict[str, str]) -> dict[str, str]:
-    """--no-X counts as --X false."""
-    negated = [name.replace("--no-", "--", 1) for name in options if name.startswith("--no-")]
-    return options | dict.fromkeys(negated, "false")
+class CommandLine(NamedTuple):
+    model: str | None
+    words: list[str]  # all but the model
+    options: Options  # those that the words give, with those of a --config file
 
 
-def given_options(arguments: Sequence[str]) -> dict[str, str]:
-    """Each option by its long name, with the word that follows it. Includes a --config file's."""
-    options: dict[str, str] = {}
-    for word, following in itertools.zip_longest(arguments, arguments[1:], fillvalue=""):
-        if word.startswith("-"):
-            name, equals, value = word.partition("=")
-            earlier = options.get(_option_name(name), "") if "." in name else ""
-            options[_option_name(name)] = earlier + (value if equals else following)
-    if "--config" not in options:
-        return _with_switches(options)
-    import yaml  # comes with vLLM, which the kernel suites can do without
+class _Parser:
+    """Stays for further lines, as it takes seconds to start."""
 
-    try:
-        settings = dict(yaml.safe_load(Path(options["--config"]).read_bytes()) or {})
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise SetupError(f"--config {options['--config']} cannot be read: {error}") from error
-    saved = {_option_name(f"--{key}"): str(value) for key, value in settings.items()}
-    return _with_switches(saved | options)
+    def __init__(self, release: Release) -> None:
+        ours = {flag.name for flag in envs.VLLM_FLAGS}
+        variables = {name: value for name, value in os.environ.items() if name not in ours}
+        self._release, self._log = release, tempfile.TemporaryFile()  # noqa: SIM115
+        self.process: Any = subprocess.Popen(
+            [environment.python(release), "-m", "inference_patches.hosts.vllm.parser"],
+            env=variables | {"CUDA_VISIBLE_DEVICES": ""},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+        )
+
+    def ask(self, words: Sequence[str], is_whole: bool) -> CommandLine:
+        request = {"words": list(words), "is_whole": is_whole, "folder": os.getcwd()}
+        self.process.stdin.write(json.dumps(request).encode() + b"\n")
+        if not (line := self.process.stdout.readline()):
+            del _parsers[self._release]
+            self._log.seek(0)
+            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise SetupError(f"{self._release} does not load: {last}")
+        if "error" in (reply := json.loads(line)):
+            cause = " ".join(reply["error"].split()).rstrip(".")
+            raise ArgumentError(f"{self._release} refuses these arguments: {cause}.")
+        return CommandLine(**reply)
 
 
-def is_on(options: Mapping[str, str], switch: str, default: bool = False) -> bool:
-    return options[switch].lower() != "false" if switch in options else default
+_parsers: dict[Release, _Parser] = {}
 
 
-def count(options: Mapping[str, str], name: str) -> int | None:
-    """None if the option is absent or no number, which vLLM explains. 32k is 32,000, 32K 32,768."""
-    if not (typed := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", options.get(name, ""))):
-        return None
-    return int(float(typed[1]) * {"": 1, "k": 1000, "K": 2**10, "m": 10**6, "M": 2**20}[typed[2]])
+def close_parsers() -> None:
+    while _parsers:
+        with _parsers.popitem()[1].process as process:
+            process.kill()
 
 
-def spans_machines(options: Mapping[str, str]) -> bool:
-    return options.get("--distributed-executor-backend") == "ray" or any(
-        option in options for option in ("--nnodes", "--data-parallel-address")
+def read(release: Release, words: Sequence[str], is_whole: bool = False) -> CommandLine:
+    """`is_whole` says that nothing will be added, so an option that needs another must have it."""
+    if len(words) < 2 and not any(word.startswith("-") for word in words):
+        return CommandLine(words[0] if words else None, [], {})
+    if release not in _parsers:
+        _parsers[release] = _Parser(release)
+    line = _parsers[release].ask(words, is_whole)
+    if not line.options.get("host", True):
+        raise ArgumentError(
+            "`host` is empty, which vLLM takes for every interface. Give 127.0.0.1 for this "
+            "machine alone, or 0.0.0.0 for the network."
+        )
+    return line
+
+
+def words_of(options: Options) -> list[str]:
+    words = []
+    for name, value in options.items():
+        words.append(("--no-" if value is False else "--") + name.replace("_", "-"))
+        if not isinstance(value, bool):
+            words += map(str, value if isinstance(value, list) else [value])
+    return words
+
+
+def attention_backend(options: Options) -> str | None:
+    typed = options.get("attention_backend") or options.get("attention_config", {}).get("backend")
+    return None if str(typed).lower() in ("auto", "none") else str(typed).upper()
+
+
+def spans_machines(options: Options) -> bool:
+    return (
+        options.get("distributed_executor_backend") == "ray"
+        or options.get("nnodes", 1) > 1
+        or "data_parallel_address" in options
     )
-
-
-def without_option(arguments: Sequence[str], name: str) -> list[str]:
-    """Less the option and its value."""
-    rest = list(arguments)
-    for at, word in enumerate(rest):
-        if word.partition("=")[0] == name:
-            del rest[at : at + (1 if "=" in word else 2)]
-            break
-    return rest
-
-
-def split_model(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The model, if one is named in any of vLLM's ways, and the other arguments."""
-    if arguments and not arguments[0].startswith("-"):
-        return arguments[0], list(arguments[1:])
-    return given_options(arguments).get("--model"), without_option(arguments, "--model")

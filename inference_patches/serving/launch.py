@@ -7,12 +7,14 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from inference_patches import envs
+from inference_patches import envs, releases
 from inference_patches.errors import SetupError
 from inference_patches.hosts import vllm as plugin
+from inference_patches.releases import Release
 from inference_patches.runtime import native
 from inference_patches.runtime.devices import VOLTA
-from inference_patches.serving.arguments import given_options, spans_machines
+from inference_patches.serving import arguments, environment
+from inference_patches.serving.arguments import CommandLine, Options
 
 Capability = tuple[int, int]
 SILENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -23,33 +25,37 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKE
 @dataclass
 class Launch:
     environment: dict[str, str]  # on top of the caller's
+    program: str
     arguments: list[str]
+    options: Options  # what the arguments amount to
 
     def shell_line(self) -> str:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        return " ".join([*settings, "vllm serve", shlex.join(self.arguments)])
+        program = "vllm" if shutil.which("vllm") == self.program else self.program
+        return " ".join([*settings, shlex.join([program, "serve", *self.arguments])])
 
     def url(self) -> str:
-        options = given_options(self.arguments)
-        host = options.get("--host", "")
-        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        scheme = "https" if "--ssl-keyfile" in options else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{options.get('--port', 8000)}"
+        host, port = str(self.options["host"]), self.options.get("port", 8000)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        scheme = "https" if self.options.get("ssl_certfile") else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def vllm_serve() -> list[str]:
-    """This environment's `vllm serve`, even if the environment is not activated."""
+def vllm_program(release: Release) -> str:
+    """The release's `vllm` command, even if its environment is not activated."""
+    if release is not releases.installed():
+        return str(environment.python(release).with_name("vllm"))
     program = shutil.which(
         "vllm", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     )
     if program is None:
         raise SetupError("The `vllm` command is missing. Install this package's `vllm` extra.")
-    return [program, "serve"]
+    return program
 
 
 def require_plugin() -> None:
     """Raise unless the server that we start would run our code."""
-    plugin.require_tested_version()
+    releases.installed()
     native.bindings()
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and plugin.PLUGIN_NAME not in allowed.split(","):
@@ -65,7 +71,7 @@ def _chosen(flag: envs.Flag, default: bool) -> bool:
     return flag.is_on() if flag.is_set() else default
 
 
-def _route_flags() -> dict[envs.Flag, bool]:
+def _route_flags(has_hyper_connections: bool) -> dict[envs.Flag, bool]:
     linear, norm = _chosen(envs.QUANT_LINEAR, True), _chosen(envs.GDN_RMSNORM_ONEPASS, True)
     flags = {
         envs.QUANT_LINEAR: linear,
@@ -73,41 +79,57 @@ def _route_flags() -> dict[envs.Flag, bool]:
         envs.GDN_QPN8_BA_SPLIT: _chosen(envs.GDN_QPN8_BA_SPLIT, linear and norm),
         envs.ATTENTION: _chosen(envs.ATTENTION, True),
     }
-    return flags | {envs.DECODE_FUSED: _chosen(envs.DECODE_FUSED, all(flags.values()))}
+    return flags | {
+        envs.DECODE_FUSED: _chosen(envs.DECODE_FUSED, all(flags.values())),
+        envs.BATCH_INVARIANT: envs.BATCH_INVARIANT.is_on(),
+        envs.HC_FUSED: _chosen(envs.HC_FUSED, has_hyper_connections),
+    }
 
 
-def routes() -> envs.Routes:
+def routes(has_hyper_connections: bool = False) -> envs.Routes:
     """Those that the server will take. Raises if the user's flags conflict."""
-    flags = _route_flags()
-    return envs.requested_routes(lambda flag: flags.get(flag, flag.is_on()))
+    return envs.requested_routes(_route_flags(has_hyper_connections).__getitem__)
 
 
-def _flags(gpus: Sequence[Capability]) -> dict[str, str]:
-    values = _route_flags() | {envs.ANY_DEVICE: _chosen(envs.ANY_DEVICE, VOLTA not in gpus)}
-    return {flag.name: str(int(on)) for flag, on in values.items() if on or flag.is_set()}
+def admits_any_device(gpus: Sequence[Capability]) -> bool:
+    return _chosen(envs.ANY_DEVICE, VOLTA not in gpus)
 
 
-def plan(
-    model: str,
-    arguments: Sequence[str],
+def variables(
+    gpus: Sequence[Capability], has_hyper_connections: bool, given: Options
+) -> dict[str, str]:
+    """Where the user has set one, with that value."""
+    flags = _route_flags(has_hyper_connections) | {envs.ANY_DEVICE: admits_any_device(gpus)}
+    settings = SILENT if arguments.spans_machines(given) else SILENT | LOOPBACK
+    ours = {flag.name: str(int(on)) for flag, on in flags.items() if on or flag.is_set()}
+    return ours | {name: os.environ.get(name, value) for name, value in settings.items()}
+
+
+def _defaults(model: str, gpus: Sequence[Capability], given: Options) -> dict[str, object]:
+    defaults: dict[str, object] = {}
+    base_name = os.path.basename(os.path.abspath(model))
+    if os.path.isdir(model) and base_name != model:
+        defaults["served_model_name"] = [model, base_name]
+    defaults |= {"host": "127.0.0.1", "dtype": "float16", "max_model_len": "auto"}
+    if gpus and VOLTA not in gpus:
+        defaults["gdn_prefill_backend"] = "triton"  # Hopper's default needs nvcc
+        if routes().attention and not arguments.attention_backend(given):
+            defaults["attention_backend"] = "TRITON_ATTN"  # the one that ours replaces
+    return defaults
+
+
+def compose(
+    release: Release,
+    line: CommandLine,
     gpus: Sequence[Capability],
-    chosen: Mapping[str, str],
+    chosen: Options,
     settings: Mapping[str, str],
 ) -> Launch:
-    """`chosen` holds options, with "" for a switch, and `settings` environment variables.
-
-    Whatever the user set, in `arguments` or the environment, wins over both.
-    """
-    options = given_options(arguments)
-    defaults = {"--host": "127.0.0.1", "--dtype": "float16", "--max-model-len": "auto", **chosen}
-    if gpus and VOLTA not in gpus:
-        defaults["--gdn-prefill-backend"] = "triton"  # Hopper's default needs nvcc
-        if routes().attention:
-            defaults["--attention-backend"] = "TRITON_ATTN"  # the one that ours replaces
-    settings = SILENT | ({} if spans_machines(options) else LOOPBACK) | dict(settings)
-    environment = _flags(gpus) | {name: os.environ.get(name, v) for name, v in settings.items()}
-    added = [word for pair in defaults.items() if pair[0] not in options for word in pair if word]
-    base_name = os.path.basename(os.path.abspath(model))
-    if os.path.isdir(model) and base_name != model and "--served-model-name" not in options:
-        added = ["--served-model-name", model, base_name, *added]
-    return Launch(environment, [model, *added, *arguments])
+    """The user's `line` wins over the `chosen` options. `settings` are environment variables."""
+    model = str(line.model)
+    defaults = _defaults(model, gpus, line.options) | dict(chosen)
+    added = {name: value for name, value in defaults.items() if name not in line.options}
+    words, options = [*arguments.words_of(added), *line.words], added | dict(line.options)
+    if line.words:
+        options = dict(arguments.read(release, words, is_whole=True).options)
+    return Launch(dict(settings), vllm_program(release), [model, *words], options)

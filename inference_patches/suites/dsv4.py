@@ -129,5 +129,5 @@ def _timed_rows(rows: int, device: torch.device) -> Iterator[dict[str, object]]:
 def bench(device: torch.device) -> timing.Report:
     notes = ["BF16 rows of 512 values. The floor is a copy."]
     if not target.installed():
-        notes.append("The `sglang` peer needs SGLang, which is not installed.")
+        notes.append("The `sglang` baseline needs SGLang, which is not installed.")
     return timing.Report([row for rows in (16, 65536) for row in _timed_rows(rows, device)], notes)

@@ -110,10 +110,12 @@ def _bench_block_scales(name: str, device: torch.device) -> dict[str, Any]:
 def bench(device: torch.device) -> timing.Report:
     linear.prepare(device)
     report = timing.Report([_bench_layer(name, 1, device) for name in LAYERS])
-    for peer in ("marlin", "floor"):
-        if f"{peer}_us" in report.rows[0]:
-            mean = statistics.geometric_mean(r[f"{peer}_us"] / r["ours_us"] for r in report.rows)
-            report.notes.append(f"M=1, geometric mean of {peer} / ours: {mean:.2f}")
+    for baseline in ("marlin", "floor"):
+        if f"{baseline}_us" in report.rows[0]:
+            mean = statistics.geometric_mean(
+                r[f"{baseline}_us"] / r["ours_us"] for r in report.rows
+            )
+            report.notes.append(f"M=1, geometric mean of {baseline} / ours: {mean:.2f}")
     fp8_layers = [name for name in LAYERS if LAYERS[name][0] == "fp8"]
     report.rows += [_bench_block_scales(name, device) for name in fp8_layers]
     if devices.is_real_volta(device):

@@ -16,8 +16,10 @@ from inference_patches.suites import headroom, stream
 from inference_patches.suites import linear as linear_suite
 from inference_patches.suites.support import checks
 from tests.oracles import model as oracles
-from tests.support import agent
+from tests.support import agent, served
 from tests.support.checkpoints import OVERFLOW, with_an_overflow
+
+INSTALLED = served.SERVE[-1]
 
 
 @pytest.fixture
@@ -75,7 +77,9 @@ def test_a_written_guard_spoils_the_result():
         (["verify", "range"], {}, "Name the checkpoint"),
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
-        (["bench", "token", "-tp", "4"], {}, "need a checkpoint"),
+        (["verify", "stream", "-tp", "4"], {}, "Name the checkpoint"),
+        (["serve", "--vllm", "0.20.0"], {}, "invalid choice"),
+        (["bench", "linear", "-tp", "4"], {}, "unrecognized arguments"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
         (["serve", "./no-such-model"], {}, "it has no config.json"),
         (["serve"], {"VLLM_PLUGINS": "other"}, "Add inference_patches to"),
@@ -152,7 +156,7 @@ def test_verify_range_gives_the_oracles_peaks_and_names_the_first_overflow(
 @pytest.mark.gpu
 @pytest.mark.parametrize("suite", ["linear", "gdn", "decode", "attention", "moe", "hc", "dsv4"])
 def test_each_bench_that_needs_no_server_runs_to_its_end(suite):
-    command = [sys.executable, "-m", "inference_patches", "bench", suite]
+    command = [sys.executable, "-m", "inference_patches", "bench", suite, INSTALLED]
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0 and "ours_us" in result.stdout, result.stderr
@@ -160,13 +164,13 @@ def test_each_bench_that_needs_no_server_runs_to_its_end(suite):
 
 @pytest.mark.gpu
 def test_verify_on_a_gpu(capsys):
-    assert main(["verify"]) == 0
+    assert main(["verify", INSTALLED]) == 0
     assert "0 faults, 0 skipped" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
 def test_bench_writes_its_json(tmp_path):
-    assert main(["bench", "gdn", "--json", str(tmp_path / "gdn.json")]) == 0
+    assert main(["bench", "gdn", INSTALLED, "--json", str(tmp_path / "gdn.json")]) == 0
     document = json.loads((tmp_path / "gdn.json").read_text())
     assert list(document) == ["suite", "device", "kernel_hash", "rows"]
     assert [list(row) for row in document["rows"]] == [

@@ -61,9 +61,9 @@ def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
 ):
     from vllm.config import set_current_vllm_config
 
-    from inference_patches import envs
     from inference_patches.hosts.vllm import machine
     from inference_patches.hosts.vllm.layers import attention
+    from inference_patches.hosts.vllm.planning import plan_of
 
     loaded = load(checkpoint)
     layer = attention_of(loaded)
@@ -72,9 +72,9 @@ def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
     plain |= {"sliding_window": None, "kv_cache_dtype": "auto"}
     with set_current_vllm_config(loaded.config):
         layer.impl = attention.VoltaAttention(**plain | change)
-        attention.choose_route(layer, envs.requested_routes())
-        assert layer.routes_taken["attention"].startswith("host (")
-        assert reason in layer.routes_taken["attention"]
+        attention.route(layer, plan_of(loaded.config))
+        taken = layer.routes_taken["attention"]
+        assert not taken.is_ours and reason in taken.reason
 
         monkeypatch.setattr(machine, "is_volta", lambda: True)
         with pytest.raises(SetupError, match="Use --kv-cache-dtype auto"):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from inference_patches.serving.server import Server
 from tests.support import clients, newer_host, served
 from tests.support.checkpoints import with_an_overflow
+from tests.support.served import Server
 
 NEWER = pytest.param("0.35.0", marks=[newer_host.NEEDED, pytest.mark.full])
 

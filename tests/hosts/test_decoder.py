@@ -1,6 +1,5 @@
 """Which models get our decoder layers, and that vLLM's compiler can trace them."""
 
-import dataclasses
 from unittest import mock
 
 import pytest
@@ -32,16 +31,16 @@ def test_lora_keeps_the_hosts_layers(load, checkpoint):
 def test_one_layer_outside_the_contract_stops_the_invariant_mode(
     load, checkpoint, monkeypatch, module, attribute, value, reason
 ):
-    from inference_patches.hosts.vllm.layers.decoder.route import route
-    from inference_patches.hosts.vllm.releases.v0_19 import hooks
+    from inference_patches.hosts.vllm import routing
+    from inference_patches.hosts.vllm.planning import plan_of
 
-    with mock.patch.object(hooks, "after_load"):
+    with mock.patch.object(routing, "after_load", lambda model, plan, device: plan):
         loaded = load(checkpoint)
     layers = loaded.model.language_model.model.layers
     monkeypatch.setattr(layers.get_submodule(module), attribute, value)
-    routes = dataclasses.replace(envs.requested_routes(), batch_invariant=True)
+    monkeypatch.setenv(envs.BATCH_INVARIANT.name, "1")
     with pytest.raises(SetupError, match=f"BATCH_INVARIANT=1 needs .*{reason}"):
-        route(loaded.model, routes, loaded.config)
+        routing.after_load(loaded.model, plan_of(loaded.config), torch.device("cpu"))
     assert not any(hasattr(layer, "fused") for layer in layers)
 
 

@@ -8,15 +8,13 @@ from inference_patches.checkpoints import files, footprint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
-from inference_patches.hosts import vllm as plugin
+from inference_patches.releases import V0_19
 from inference_patches.runtime import devices, inventory, toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
 from inference_patches.runtime.ranks import link_trial, topology
 from inference_patches.serving import doctor
-from inference_patches.serving.arguments import given_options
-from inference_patches.synthetic import writer
 from inference_patches.synthetic.weights import quantize
-from tests.support import layouts, mixtures
+from tests.support import layouts, newer_host
 from tests.support.checkpoints import altered, small_mistral, with_draft_layer
 from tests.support.published import write_hollow_27b, write_hollow_flash_next
 
@@ -33,9 +31,9 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(devices, "gpus", list)
 
 
-def examine(folder, gpus, typed=""):
-    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus)
-    return diagnosis, command and given_options(command.arguments)
+def examine(folder, gpus, typed="", asked=None):
+    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus, asked)
+    return diagnosis, command and command.options
 
 
 def in_fp8(module):
@@ -71,10 +69,10 @@ def test_the_report_ends_with_the_command_and_its_json_holds_the_same(qwen_27b, 
 def test_the_27b_gets_settings_for_its_cards(qwen_27b, cards, ranks, least, most, images):
     diagnosis, options = examine(qwen_27b, imagined(cards))
     context = diagnosis.model["context"]
-    assert least <= context <= most and options["--tensor-parallel-size"] == str(ranks)
-    assert options["--max-model-len"] == ("auto" if context == 262144 else str(context))
-    assert ("--language-model-only" in options) != images
-    assert 4 <= int(options["--max-num-seqs"]) <= 64 and "--enable-prefix-caching" in options
+    assert least <= context <= most and options["tensor_parallel_size"] == ranks
+    assert options["max_model_len"] == ("auto" if context == 262144 else context)
+    assert ("language_model_only" in options) != images
+    assert 4 <= options["max_num_seqs"] <= 64 and options["enable_prefix_caching"]
 
 
 def test_a_model_that_cannot_fit_is_a_fault(qwen_27b):
@@ -97,8 +95,8 @@ def test_a_vision_tower_that_does_not_split_is_whole_on_each_rank(checkpoint, tm
         checkpoint, tmp_path / "model", lambda _, c: c["vision_config"].update(num_heads=2)
     )
     options = examine(folder, imagined("4x16"))[1]
-    assert (options["--tensor-parallel-size"], options["--mm-encoder-tp-mode"]) == ("4", "data")
-    assert "--mm-encoder-tp-mode" not in examine(folder, imagined("2x16"))[1]
+    assert (options["tensor_parallel_size"], options["mm_encoder_tp_mode"]) == (4, "data")
+    assert "mm_encoder_tp_mode" not in examine(folder, imagined("2x16"))[1]
 
 
 def test_with_no_tokenizer_at_all_only_a_plan_for_other_cards_passes(checkpoint, tmp_path):
@@ -112,7 +110,7 @@ def test_with_no_tokenizer_at_all_only_a_plan_for_other_cards_passes(checkpoint,
 
 def test_a_card_in_use_gets_a_smaller_share(qwen_27b):
     diagnosis, options = examine(qwen_27b, [Gpu("V100", (7, 0), 32 * GIB, 17 * GIB)] * 2)
-    assert options["--gpu-memory-utilization"] == "0.5" and diagnosis.model["context"] < 200_000
+    assert options["gpu_memory_utilization"] == 0.5 and diagnosis.model["context"] < 200_000
 
 
 def test_the_users_arguments_win_and_are_counted(qwen_27b):
@@ -138,12 +136,14 @@ def drafting(checkpoint, tmp_path_factory):
     "typed", ["-sc.method mtp", "--max-num-batched-tokens 512", "--no-enable-chunked-prefill"]
 )
 def test_prefix_caching_stays_off_where_it_is_unsafe(drafting, typed):
-    assert "--enable-prefix-caching" not in examine(drafting, imagined("1x16"), typed)[1]
+    assert not examine(drafting, imagined("1x16"), typed, V0_19)[1].get("enable_prefix_caching")
+    assert examine(drafting, imagined("1x16"), typed)[1].get("enable_prefix_caching") is not True
 
 
 def test_a_user_who_pairs_speculation_with_prefix_caching_is_warned(drafting):
-    for typed, is_warned in (("", False), ("--enable-prefix-caching", True)):
-        diagnosis, _ = examine(drafting, imagined("1x16"), f"-sc.method mtp {typed}")
+    both = "--enable-prefix-caching"
+    for typed, asked, is_warned in (("", V0_19, False), (both, V0_19, True), (both, None, False)):
+        diagnosis, _ = examine(drafting, imagined("1x16"), f"-sc.method mtp {typed}", asked)
         assert ("Turn one of the two off" in messages(diagnosis, "warning")) == is_warned
 
 
@@ -160,7 +160,7 @@ def test_the_parsers_follow_the_chat_template(checkpoint, tmp_path, template, re
     folder = shutil.copytree(checkpoint, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
     _, options = examine(folder, imagined("1x16"))
-    assert (options.get("--reasoning-parser"), options.get("--tool-call-parser")) == (
+    assert (options.get("reasoning_parser"), options.get("tool_call_parser")) == (
         reasoning,
         tools,
     )
@@ -291,24 +291,19 @@ def test_the_links_decide(monkeypatch, checkpoint, linked, hangs_without, uses_p
         return
     assert ("--disable-custom-all-reduce" not in command.arguments) == uses_peer_memory
     assert [name for name in command.environment if "DISABLE" in name] == hangs_without
-
-
-def test_flash_next_is_sent_to_the_newer_host(tmp_path):
-    writer.write_checkpoint(tmp_path, mixtures.TINY)
-    diagnosis, options = examine(tmp_path, imagined("1x32"))
-    assert options is None and diagnosis.model["vllm"] == "0.35.0"
-    assert "needs vLLM 0.35.0, not 0.19.1. `scripts/serve" in messages(diagnosis, "fault")
+    (all_reduce,) = diagnosis.model["routes"]["all-reduce"]
+    assert all_reduce.startswith("peer memory") == uses_peer_memory
 
 
 @pytest.mark.full
+@newer_host.NEEDED
 def test_published_flash_next_fits_four_cards_of_32_gb_with_its_table_in_host_memory(
-    tmp_path, monkeypatch
+    tmp_path,
 ):
-    monkeypatch.setattr(plugin, "installed_version", lambda: "0.35.0")
     diagnosis, options = examine(write_hollow_flash_next(tmp_path), imagined("4x32"))
-    assert options["--tensor-parallel-size"] == "4" and diagnosis.model["context"] == 262144
+    assert options["tensor_parallel_size"] == 4 and diagnosis.model["context"] == 262144
     assert 19 * GIB < diagnosis.model["weight_bytes_per_card"] < 22 * GIB
     assert diagnosis.model["host_bytes"] == 76 * GIB
-    assert diagnosis.environment["VLLM_SM70_HC_FUSED"] == "1"
+    assert diagnosis.model["routes"]["hyper-connection"] == {"fused, sharded over 4 ranks": 97}
     experts = {"kind": "mlp.experts.down_proj", "count": 48 * 512, "stored": "NVFP4"}
     assert experts | {"route": "Volta experts"} in diagnosis.model["layers"]

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.serving.server import Server
+from inference_patches.plan import GdnPath
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import layouts, mixtures, served
 from tests.support.checkpoints import LAYERS, altered
+from tests.support.served import Server
 
 EXPERT = f"{LAYERS}.1.mlp.experts.5"
 
@@ -61,7 +62,7 @@ def test_a_broken_expert_is_named(load, mixture, tmp_path, change, message):
 
 def test_its_gdn_layers_take_the_fused_step(load, mixture):
     layers = load(mixture).model.language_model.model.layers
-    assert [layer.linear_attn.fused_step for layer in layers[:3]] == [True] * 3
+    assert [layer.linear_attn.path for layer in layers[:3]] == [GdnPath.FUSED_STEP] * 3
 
 
 def test_expert_parallelism_is_refused_with_the_reason(load, mixture):

@@ -8,13 +8,14 @@ import torch
 
 from inference_patches.hosts.vllm.layers.hyper_connection import route
 from inference_patches.ops import hc
+from inference_patches.plan import Route
 from tests.support.hyper_connection import random_inputs, random_weights
 from tests.support.tensors import same_bits
 
 
 class HostModule:
-    def __init__(self, weights, streams=4):
-        self.hc_count, self.hc_lowrank, self.use_combine = streams, weights.lowrank, weights.injects
+    def __init__(self, weights):
+        self.hc_count, self.hc_lowrank, self.use_combine = 4, weights.lowrank, weights.injects
         self.config = SimpleNamespace(rms_norm_eps=weights.eps)
         self.hc_norm = SimpleNamespace(weight=weights.norm)
         self.input_mix_weight_up = SimpleNamespace(weight=weights.up)
@@ -34,8 +35,8 @@ class HostModule:
 def test_decode_takes_the_route_on_the_hosts_own_weights_and_prefill_does_not(device, injects):
     weights = random_weights(64, 32, torch.bfloat16, device, injects)
     module = HostModule(weights)
-    route(module, None, 1, connect=None)
-    assert module.routes_taken == {"hyper-connection": "fused"} and isinstance(module, HostModule)
+    route(module, Route("fused"), None)
+    assert isinstance(module, HostModule)
 
     module.input_mix_weight_up.weight.neg_()  # as a reload in place would
     inputs = random_inputs(4, 64, torch.bfloat16, device)
@@ -52,21 +53,16 @@ def test_decode_takes_the_route_on_the_hosts_own_weights_and_prefill_does_not(de
 
 
 @pytest.mark.parametrize(
-    ("lowrank", "streams", "refusal", "ranks", "channel", "taken"),
+    "taken",
     [
-        (32, 4, None, 4, mock.sentinel.channel, "fused, sharded over 4 ranks"),
-        (32, 4, None, 4, "no NVLink", "fused, unsharded (no NVLink)"),
-        (32, 4, None, 8, None, "fused, unsharded (the kernels shard over 2 or 4 ranks, not 8)"),
-        (32, 4, "LoRA is on", 4, None, "host (LoRA is on)"),
-        (32, 2, None, 1, None, "host (the kernels take 4 streams, not 2)"),
-        (12, 4, None, 1, None, "host (the low rank is 12, not a multiple of 8 up to 320)"),
+        Route("fused, sharded over 4 ranks"),
+        Route("fused, unsharded", "no NVLink"),
+        Route("host", "LoRA"),
     ],
 )
-def test_the_report_gives_the_route_and_its_reason(
-    lowrank, streams, refusal, ranks, channel, taken
-):
-    module = HostModule(random_weights(64, lowrank, torch.half, "cpu"), streams)
-    route(module, refusal, ranks, lambda: channel)
+def test_only_a_sharded_module_gets_the_channel(taken):
+    module, channel = HostModule(random_weights(64, 32, torch.half, "cpu")), mock.sentinel.channel
+    route(module, taken, channel)
     assert module.routes_taken == {"hyper-connection": taken}
-    assert (type(module) is HostModule) == taken.startswith("host")
-    assert getattr(module, "channel", None) is (channel if "over 4" in taken else None)
+    assert (type(module) is HostModule) == (taken.name == "host")
+    assert getattr(module, "channel", None) is (None if taken.reason else channel)

@@ -3,18 +3,17 @@
 import dataclasses
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
-from inference_patches import envs
 from inference_patches.errors import CheckpointError, SetupError
+from inference_patches.plan import GdnPath
 from inference_patches.synthetic import shapes, writer
 from tests.oracles.model import stored_tensors
 from tests.support.checkpoints import LAYERS, altered, with_draft_layer
 from tests.support.loaded import assert_rank_holds_its_slices, read_back
-
-ALL_ROUTES = envs.Routes(linear=True, one_pass_norm=True, fused_projection=True)
 
 
 @pytest.mark.parametrize(("ranks", "rank"), [(1, 0), (2, 1), (4, 0), (4, 3)])
@@ -151,8 +150,13 @@ class HostFusedNorm(torch.nn.Module):
     ],
 )
 def test_a_layer_outside_a_contract_says_why(load, checkpoint, change, kind, route):
-    gdn = load(checkpoint).model.language_model.model.layers[0].linear_attn
+    from inference_patches.hosts.vllm import routing
+    from inference_patches.hosts.vllm.planning import plan_of
+
+    with mock.patch.object(routing, "after_load", lambda model, plan, device: plan):
+        loaded = load(checkpoint)
+    gdn = loaded.model.language_model.model.layers[0].linear_attn
     change(gdn)
-    gdn.choose_routes(ALL_ROUTES, keeps_order=False)
-    assert gdn.routes_taken[kind].startswith(route)
-    assert gdn.fused_projection == (kind != "GDN projection")
+    gdn.take(plan_of(loaded.config).knowing(gdn.findings()).gdn(gdn.prefix))
+    assert str(gdn.routes_taken[kind]).startswith(route)
+    assert gdn.path is (GdnPath.APART if kind == "GDN projection" else GdnPath.FUSED_PROJECTION)

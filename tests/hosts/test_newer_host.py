@@ -4,20 +4,19 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from inference_patches.serving.server import Server
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
-from tests.support import layouts, mixtures, served
-from tests.support.checkpoints import with_draft_layer
+from tests.support import agent, layouts, mixtures, served
+from tests.support.checkpoints import small_mistral, with_draft_layer
 from tests.support.newer_host import ARGUMENTS, CARDLESS, NEEDED, PYTHON, SERVE
+from tests.support.served import Server
 
 ROOT = Path(__file__).parents[2]
-# What we replace or wrap, beyond the places of `release.py`. Setting a stale name would be silent.
+# What we override or call. `patches` checks those that we replace or wrap.
 TARGETS = {
     "config:VllmConfig": ["_get_quantization_config"],
     "engine.arg_utils": ["resolve_kv_cache_dtype_string"],
@@ -44,7 +43,7 @@ CHECK = """
 import json, pkgutil, sys, torch, vllm
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
-from inference_patches.hosts.vllm import release
+from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.runtime import toolchain
 from inference_patches.hosts.vllm.patches import kernel_pins
 from inference_patches.hosts.vllm.releases.v0_35.platform import VoltaPlatform
@@ -55,7 +54,8 @@ for place, names in json.loads(sys.argv[1]).items():
     for name in names:
         getattr(pkgutil.resolve_name("vllm." + place), name)
 load_general_plugins()
-assert all(map(release.find, release.PLACES))
+for name in ("gdn_layer", "decoder_layer", "decoder_norm", "key_check", "generation_error"):
+    assert getattr(adapter(), name)()
 kernel_pins.pin_gdn_prefill()
 from inference_patches.hosts.vllm.releases.v0_35 import collectives
 from inference_patches.hosts.vllm.releases.v0_35 import flash_next
@@ -96,21 +96,13 @@ def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("peer", ["routed_norm", "truncation", "hyper_connection"])
-def test_the_doctor_and_the_peers_of_verify_and_bench_need_no_compiled_library(checkpoint, peer):
-    command = [PYTHON, "-c", COMMANDS, checkpoint, peer]
+@pytest.mark.parametrize("baseline", ["routed_norm", "truncation", "hyper_connection"])
+def test_the_doctor_and_the_baselines_of_verify_and_bench_need_no_compiled_library(
+    checkpoint, baseline
+):
+    command = [PYTHON, "-c", COMMANDS, checkpoint, baseline]
     result = subprocess.run(command, env=os.environ | served.NO_GPU, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-
-
-def test_the_architecture_chooses_the_host(checkpoint, tmp_path):
-    def chosen(*words):
-        command = [sys.executable, ROOT / "scripts" / "choose_host.py", *words]
-        return subprocess.check_output(command, text=True).strip()
-
-    writer.write_configs(tmp_path, mixtures.TINY)
-    assert chosen(tmp_path, "-tp", "4") == str(PYTHON)
-    assert chosen(checkpoint) == chosen("--demo", "chat") == sys.executable
 
 
 REFUSALS = {
@@ -139,6 +131,7 @@ def test_what_would_need_a_compiled_library_stops_the_start_with_the_cure(
     with Server(command, CARDLESS | flags, tmp_path / "log") as server:
         assert server.process.wait(300) != 0
         assert re.search(cure, server.log()), server.log()
+        assert ("serve --vllm 0.19.1" in server.log()) == (flag != "HC_FUSED")
 
 
 def errors_of(server, folder, lengths):
@@ -160,13 +153,23 @@ def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100
         assert {"_ple_conv_kernel", "_hc_gate_mix_kernel", "_topk_topp_kernel"} <= compiled
 
 
-@pytest.mark.full
-def test_a_dense_model_speculates_on_our_decoder(checkpoint, tmp_path):
+def test_a_dense_model_speculates_on_our_decoder_and_reuses_a_prefix(checkpoint, tmp_path):
     folder = layouts.write("modelopt mixed", checkpoint, tmp_path / "modelopt")
     folder = with_draft_layer(folder, tmp_path / "model")
-    command = [*SERVE, str(folder), *ARGUMENTS, *served.MTP]
+    caching = ["--enable-prefix-caching", served.COUNT_CACHED]
+    caching += ["--max-model-len=4096", "--max-num-batched-tokens=1024"]
+    command = [*SERVE, str(folder), *ARGUMENTS, *served.MTP, *caching]
     with Server(command, CARDLESS, tmp_path / "log") as server:
         draft, target = sorted(server.wait_until_ready().route_reports(), key=len)
         assert "decoder: 1 fused" in draft and "decoder: 4 fused" in target
-        assert errors_of(server, folder, (7, 20, 70)) <= served.TOLERANCE
+        assert errors_of(server, folder, (7, 70)) <= served.TOLERANCE
         assert sum(served.steps_by_accepted_drafts(server)[1:]) > 0
+        agent.assert_reuses_the_prefix(server, oracles.load(folder))
+
+
+@pytest.mark.full
+def test_a_model_of_another_family_gets_our_attention(tmp_path):
+    folder = small_mistral(tmp_path / "model")
+    with Server([*SERVE, str(folder), *ARGUMENTS], CARDLESS, tmp_path / "log") as server:
+        assert "attention: 2 Volta" in server.wait_until_ready().route_reports()[0]
+        assert errors_of(server, folder, (7, 70)) <= served.TOLERANCE

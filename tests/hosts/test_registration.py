@@ -8,8 +8,8 @@ from importlib import metadata
 
 import pytest
 
+from inference_patches import releases
 from inference_patches.errors import SetupError
-from inference_patches.hosts import vllm as plugin
 
 ANY_DEVICE = {"VLLM_SM70_ANY_DEVICE": "1"}
 LINEAR = {"VLLM_SM70_QUANT_LINEAR": "1"}
@@ -126,7 +126,7 @@ def test_beside_a_fork_that_reads_the_same_flags_we_stay_inert():
 def test_another_vllm_version_is_refused(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: "0.20.0")
     with pytest.raises(SetupError, match=r"0\.19\.1 or 0\.35\.0, and vLLM 0\.20\.0 is untested"):
-        plugin.require_tested_version()
+        releases.installed()
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,8 @@ def test_a_route_that_the_host_lacks_stops_the_start(version, flags, message):
     result = load_plugins(
         flags | {"VLLM_SM70_HC_FUSED": "1"},
         before=f"""
-        from inference_patches.hosts import vllm as plugin
-        plugin.installed_version = lambda: {version!r}
+        from inference_patches import releases
+        releases.installed_version = lambda: {version!r}
         """,
     )
     assert result.returncode == 1 and message in result.stdout

@@ -9,12 +9,10 @@ import psutil
 import pytest
 
 from inference_patches import envs
-from inference_patches.serving.launch import vllm_serve
-from inference_patches.serving.server import Server
 from tests.oracles import model
 from tests.support import agent, layouts, served
 from tests.support.checkpoints import unquantized
-from tests.support.served import NO_GPU
+from tests.support.served import NO_GPU, Server
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
 HELLO |= agent.NO_THINKING
@@ -72,7 +70,7 @@ def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, t
         flag.name: "1"
         for flag in (envs.GDN_QPN8_BA_SPLIT, envs.GDN_RMSNORM_ONEPASS, envs.ANY_DEVICE)
     }
-    with start([*vllm_serve(), checkpoint, "-tp", "2"], tmp_path, flags) as server:
+    with start([*served.plain_vllm_serve(), checkpoint, "-tp", "2"], tmp_path, flags) as server:
         assert [served.FUSED in report for report in server.route_reports()] == [True] * 2
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
         assert "Unknown vLLM environment variable" not in server.log()
@@ -137,7 +135,7 @@ def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
 def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
     flags = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "1", "VLLM_SM70_ANY_DEVICE": "1"}
     folder = unquantized(checkpoint, tmp_path / "model")
-    with start([*vllm_serve(), folder], tmp_path, flags) as server:
+    with start([*served.plain_vllm_serve(), folder], tmp_path, flags) as server:
         assert "3 one-pass | GDN projection: 3 unfused (its flag is off)" in server.log()
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
 

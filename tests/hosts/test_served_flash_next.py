@@ -10,16 +10,15 @@ import pytest
 import torch
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
-from inference_patches.serving import launch
-from inference_patches.serving.server import Server
+from inference_patches.releases import V0_35
 from tests.oracles.model import log_probabilities
 from tests.support import flash_next, served
+from tests.support.served import Server
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.full,
-    pytest.mark.skipif(installed_version() != NEWER_VERSION, reason=f"needs vLLM {NEWER_VERSION}"),
+    served.needs(V0_35),
 ]
 
 TESTS = Path(__file__).parents[1]
@@ -55,7 +54,7 @@ def servers(model, folder, tmp_path_factory):
             **{"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_SERVER_DEV_MODE": "1"},
         }
         several = [f"-tp={ranks}", "--distributed-executor-backend=mp"] * (ranks > 1)
-        command = [*launch.vllm_serve(), str(folder), *ARGUMENTS, *several]
+        command = [*served.plain_vllm_serve(), str(folder), *ARGUMENTS, *several]
         return Server(command, environment, logs / f"{name}.log")
 
     with contextlib.ExitStack() as running:

@@ -9,16 +9,16 @@ import psutil
 import pytest
 import torch
 
-from inference_patches.hosts.vllm import NEWER_VERSION, installed_version
-from inference_patches.serving.server import Server
+from inference_patches.releases import V0_35
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import mixtures, served
+from tests.support.served import Server
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.full,
-    pytest.mark.skipif(installed_version() != NEWER_VERSION, reason=f"needs vLLM {NEWER_VERSION}"),
+    served.needs(V0_35),
 ]
 
 ARGUMENTS = [

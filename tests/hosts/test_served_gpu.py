@@ -10,14 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inference_patches.hosts.vllm import release
-from inference_patches.serving.server import Server
+from inference_patches.releases import V0_19
 from inference_patches.synthetic import writer
 from inference_patches.synthetic.demo import demo_checkpoint
 from tests.oracles import model as oracles
 from tests.support import agent, clients, layouts, mixtures, served, soak
 from tests.support.checkpoints import small_mistral, with_an_overflow, with_draft_layer
-from tests.support.served import DRAFTS, E4M3, MTP, NO_INDUCTOR
+from tests.support.served import DRAFTS, E4M3, MTP, NO_INDUCTOR, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -25,7 +24,7 @@ SMALL = [*served.SMALL, served.COUNT_CACHED, served.ALL_LOGPROBS, served.PROBE]
 TEXT = [*SMALL, "--language-model-only"]
 # No power of two, and no multiple of 8, which vLLM's own sizes of graph would cover.
 BUSY = [*TEXT, f"--max-num-seqs={soak.CLIENTS + 4}", "--kv-cache-memory-bytes=1500000000"]
-FIRST_HOST = pytest.mark.skipif(not release.is_first(), reason="needs vLLM 0.19.1")
+FIRST_HOST = served.needs(V0_19)
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
 EXPANDABLE = "expandable_segments:True"
 # Ranks, arguments and environment.
@@ -53,6 +52,7 @@ CASES = {
     "experts-tp2": (2, TEXT, {}),
     "clients": (1, TEXT, clients.ENVIRONMENT),
     "clients-speculation": (2, [*TEXT, *MTP], clients.ENVIRONMENT),
+    "plain-decoder": (1, [*SMALL, *NO_INDUCTOR], {}),
     "chat": (1, SMALL, {}),
     "gptq": (1, [*TEXT, *NO_INDUCTOR], {}),
 }
@@ -70,7 +70,9 @@ def start(name, model, caches, log):
     ranks, arguments, flags = CASES[name]
     environment = flags | served.as_v100s(ranks, caches)
     command = [*served.SERVE, str(model), f"-tp={ranks}", *arguments]
-    return Server(command + ["--distributed-executor-backend=mp"] * (ranks > 1), environment, log)
+    if ranks > 1:
+        command.append("--distributed-executor-backend=mp")
+    return Server(command, environment, log)
 
 
 @functools.cache
@@ -80,6 +82,8 @@ def model_for(name, checkpoint, scratch):
         return layouts.write(LAYOUTS[name], checkpoint, folder)
     if name == "sliding-window":
         return small_mistral(folder, sliding_window=32)
+    if name == "plain-decoder":
+        return small_mistral(folder)
     if name.startswith("experts"):
         writer.write_checkpoint(folder, mixtures.QWEN)
         return folder
@@ -290,6 +294,13 @@ def test_an_e4m3_cache_agrees_with_transformers(ready, checkpoint):
     assert re.search(served.FULL_GRAPHS, server.log())
     assert served.worst_distance(server, rounding) <= served.TOLERANCE
     agent.assert_reuses_the_prefix(server, rounding)
+
+
+@on("plain-decoder")
+def test_a_model_of_another_family_gets_our_attention(ready, checkpoint, scratch):
+    assert "attention: 2 Volta" in ready[0].route_reports()[0]
+    model = oracles.load(model_for("plain-decoder", checkpoint, scratch))
+    assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
 @on("sliding-window")

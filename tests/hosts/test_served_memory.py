@@ -7,13 +7,15 @@ import sys
 import pytest
 import torch
 
-from inference_patches.hosts.vllm import release
+from inference_patches import releases
+from inference_patches.releases import V0_35
 from inference_patches.runtime.inventory import imagined
 from inference_patches.serving import doctor
-from inference_patches.serving.server import Server
+from inference_patches.serving.arguments import words_of
 from inference_patches.synthetic import writer
 from tests.support import served
 from tests.support.published import rank_of_27b, write_hollow_flash_next_rank
+from tests.support.served import Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -33,7 +35,7 @@ def test_a_tp2_rank_of_the_27b_model_on_16_gb(tmp_path):
     assert_serves_as_counted(tmp_path, "1x16", 32768)
 
 
-@pytest.mark.skipif(release.is_first(), reason="needs vLLM 0.35.0")
+@served.needs(V0_35)
 def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
     (tmp_path / "model").mkdir()
     write_hollow_flash_next_rank(tmp_path / "model")
@@ -42,10 +44,10 @@ def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
 
 def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
     folder, (card,) = tmp_path / "model", imagined(cards)
-    diagnosis, _ = doctor.examine(str(folder), imagined=[card])
+    diagnosis, _ = doctor.examine(str(folder), imagined=[card], asked=releases.installed())
     counted, arguments = diagnosis.model, [str(folder)]
     if is_hollow:  # with dummy weights `serve` reads no headers, and so would choose nothing
-        arguments += [word for pair in diagnosis.options.items() for word in pair if word]
+        arguments += words_of(diagnosis.options)
         arguments += ["--load-format=dummy"]
     torch.cuda.empty_cache()
     spare = max(0, torch.cuda.mem_get_info()[0] - card.total_bytes)
@@ -54,7 +56,7 @@ def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
     environment = served.as_v100s(1, tmp_path / "caches") | {
         "STANDIN_MEMORY": str(card.total_bytes)
     }
-    command = [sys.executable, "-c", SERVE, "serve", *arguments]
+    command = [sys.executable, "-c", SERVE, "serve", served.SERVE[-1], *arguments]
     with Server(command, environment, tmp_path / "log") as server:
         prompt = random.Random(0).choices(range(50_000), k=prompt_tokens)
         server.wait_until_ready()

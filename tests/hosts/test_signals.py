@@ -7,8 +7,8 @@ import time
 import psutil
 import pytest
 
-from inference_patches.serving.server import Server
 from tests.support import newer_host, served
+from tests.support.served import Server
 
 pytestmark = pytest.mark.full
 

@@ -18,5 +18,5 @@ ARGUMENTS = [
     *("--enforce-eager", "--language-model-only", "--max-model-len=512", "--max-num-seqs=4"),
     *("--max-num-batched-tokens=64", "--kv-cache-memory-bytes=100000000"),
 ]
-SERVE = [str(PYTHON), *served.SERVE[1:]]
+SERVE = [*served.COMMAND, "serve", "--vllm=0.35.0"]
 NEEDED = pytest.mark.skipif(sys.version_info < (3, 11), reason="vLLM 0.35.0 needs Python 3.11")

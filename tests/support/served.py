@@ -7,19 +7,26 @@ import itertools
 import json
 import os
 import random
+import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import pytest
 import torch
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoProcessor
 
+from inference_patches import envs, releases
+from inference_patches.plan import table
+from inference_patches.serving import launch, server
 from tests.oracles import model as oracle
 
-SERVE = [sys.executable, "-m", "inference_patches", "serve"]
+COMMAND = [sys.executable, "-m", "inference_patches"]
+SERVE = [*COMMAND, "serve", f"--vllm={releases.installed_version()}"]
 COUNT_CACHED = "--enable-prompt-tokens-details"
 STANDIN = Path(__file__).parents[1] / "standin"
 KEY = "the-tests-key"
@@ -37,6 +44,41 @@ DRAFTS = 3
 MTP = ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})]
 PROBE = "--worker-extension-cls=worker_probe.Probe"
 FUSIONS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLIT": "0"}
+
+
+def plain_vllm_serve():
+    return [launch.vllm_program(releases.installed()), "serve"]
+
+
+def needs(release):
+    is_other = releases.installed_version() != release.version
+    return pytest.mark.skipif(is_other, reason=f"needs {release}")
+
+
+class Server(server.Server):
+    """Once it is ready, its route reports are held to the doctor's table."""
+
+    def __init__(self, command, environment, log):
+        super().__init__(command, environment, log)
+        self.command, self.environment, self.is_checked = command, environment, False
+
+    def _planned(self):
+        if printed := re.findall(r"^ok +(?:draft )?routes +(.*)", self.log(), re.MULTILINE):
+            return printed
+        flags = {flag.name: "0" for flag in envs.VLLM_FLAGS} | self.environment
+        words = ["doctor", "--json", SERVE[-1], *self.command[self.command.index("serve") + 1 :]]
+        document = subprocess.run(
+            [*COMMAND, *words], env=os.environ | flags, stdout=subprocess.PIPE
+        )
+        return [table.describe(json.loads(document.stdout)["model"]["routes"])]
+
+    def wait_until_ready(self):
+        super().wait_until_ready()
+        if not self.is_checked and (reports := self.route_reports()):
+            taken = {" | ".join(report.split(" | ")[1:-1]) for report in reports}
+            assert taken == set(self._planned())
+            self.is_checked = True
+        return self
 
 
 def as_v100s(ranks, caches):

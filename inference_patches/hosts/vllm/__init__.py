@@ -5,15 +5,12 @@ plugin. So imports are late, and whatever must stop the start is raised from `re
 """
 
 import logging
-from importlib import metadata
 
 from inference_patches import envs
-from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.releases import BY_VERSION, installed_version
 
 PLUGIN_NAME = "inference_patches"
-FIRST_VERSION = "0.19.1"  # the last with code for a V100
-NEWER_VERSION = "0.35.0"  # has Flash-Next
-NO_SPECULATION = "Speculation needs a GPU, and none is visible. Drop --speculative-config."
 
 logger = logging.getLogger("vllm.inference_patches")  # under vLLM's handler and level
 
@@ -33,45 +30,12 @@ def fork_notice() -> str | None:
     return None
 
 
-def installed_version() -> str | None:
-    try:
-        return metadata.version("vllm").partition("+")[0]
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def require_tested_version() -> None:
-    cure = "Install this package with its `vllm` extra."
-    if (version := installed_version()) is None:
-        raise SetupError(f"vLLM is not installed. {cure}")
-    if version not in (FIRST_VERSION, NEWER_VERSION):
-        raise SetupError(
-            f"inference-patches needs vLLM {FIRST_VERSION} or {NEWER_VERSION}, and vLLM {version} "
-            f"is untested. {cure}"
-        )
-
-
-def _admit_hyper_connections(routes: envs.Routes) -> None:
-    if (version := installed_version()) != NEWER_VERSION:
-        cause = "has no hyper-connection models" if version == FIRST_VERSION else "is untested"
-        raise SetupError(
-            f"{envs.HC_FUSED.name}=1 needs vLLM {NEWER_VERSION}, and vLLM {version} {cause}. "
-            f"Unset the flag, or install vllm=={NEWER_VERSION}."
-        )
-    if not (routes.in_fp16 or envs.ANY_DEVICE.is_on()):
-        raise SetupError(
-            f"Alone, {envs.HC_FUSED.name}=1 leaves the rest of the model to kernels that a V100 "
-            f"lacks. Set {envs.DECODE_FUSED.name}=1 too, or for a newer GPU "
-            f"{envs.ANY_DEVICE.name}=1."
-        )
-
-
 def register() -> None:
     """Called in every vLLM process, possibly more than once."""
     if notice := fork_notice():
         logger.warning(notice)
         return
-    for warning in envs.stray_flag_warnings():
+    for warning in envs.stray_flag_warnings() + envs.overruled_flag_warnings():
         logger.warning(warning)
     if not any(flag.is_set() for flag in envs.VLLM_FLAGS):
         return
@@ -82,39 +46,15 @@ def register() -> None:
     environment_variables.update({flag.name: flag.is_on for flag in envs.VLLM_FLAGS})
     envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
     if routes := envs.requested_routes():
-        if routes.hyper_connection:
-            _admit_hyper_connections(routes)
-        if routes.in_fp16:
-            require_tested_version()
+        adapter()  # an untested release stops here, before we import from it
         from inference_patches.hosts.vllm import hooks
 
         hooks.install(routes)
 
 
-def _reference_platform() -> str | None:
-    import torch
-    from vllm.platforms import cuda_platform_plugin
-
-    # NVML lists a card even when CUDA_VISIBLE_DEVICES hides it.
-    if not envs.ANY_DEVICE.is_on() or (cuda_platform_plugin() and torch.cuda.device_count()):
-        return None
-    return "inference_patches.hosts.vllm.cpu.platform.ReferencePlatform"
-
-
-def _volta_platform() -> str | None:
-    from inference_patches.hosts.vllm.releases.v0_35 import compiled_ops
-
-    routes = envs.requested_routes()
-    # On a V100 vLLM's own platform would fail to load before `register` could say what is amiss.
-    if not routes.in_fp16 and (not routes or envs.ANY_DEVICE.is_on()):
-        return None
-    compiled_ops.replace()
-    return "inference_patches.hosts.vllm.releases.v0_35.platform.VoltaPlatform"
-
-
 def platform() -> str | None:
-    """Name our platform, if any: a CPU for the first release, and Volta for the newer."""
-    if not any(flag.is_set() for flag in envs.VLLM_FLAGS) or fork_notice():
+    """Name our platform, if this start needs one."""
+    is_flagged = any(flag.is_set() for flag in envs.VLLM_FLAGS)
+    if not is_flagged or fork_notice() or installed_version() not in BY_VERSION:
         return None
-    choose = {FIRST_VERSION: _reference_platform, NEWER_VERSION: _volta_platform}
-    return choose.get(installed_version() or "", lambda: None)()
+    return adapter().platform()

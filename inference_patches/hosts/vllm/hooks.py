@@ -1,27 +1,23 @@
-"""Puts the requested routes into vLLM, through its registries wherever it has one.
-
-Each vLLM version's module has `register`, for every process, and `before_load` and `after_load`,
-for workers.
-"""
+"""Puts the requested routes into vLLM, through its registries wherever it has one."""
 
 import functools
-from collections.abc import Callable
 from importlib import metadata
-from types import ModuleType
 from typing import Any
 
 import torch
 import vllm.envs
 from vllm.model_executor.model_loader import BaseModelLoader
 
-from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import machine, release, report
-from inference_patches.hosts.vllm.patches import api, loopback
+from inference_patches import envs
+from inference_patches.hosts.vllm import machine, patches, report
+from inference_patches.hosts.vllm.patches import api, config_file, loopback
+from inference_patches.hosts.vllm.planning import plan_of
+from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.plan import refusals
 from inference_patches.runtime import native
 
 
-@functools.cache  # the registries assert on a second registration
-def install(routes: Routes) -> None:
+def _require_operators(routes: envs.Routes) -> None:
     needed = {
         "linear": routes.linear,
         "gated_norm": routes.one_pass_norm,
@@ -36,34 +32,63 @@ def install(routes: Routes) -> None:
     }
     for operator in filter(needed.get, needed):
         native.require(operator)
+
+
+def _register(routes: envs.Routes) -> None:
+    if routes.in_fp16:
+        from inference_patches.hosts.vllm.loading import config_checks, shard_reading
+        from inference_patches.hosts.vllm.patches import overflow
+
+        config_checks.check_before_loading()
+        shard_reading.install()
+        overflow.end_overflowed_requests()
+    if routes.linear:
+        from inference_patches.hosts.vllm.loading import completeness, quantization
+
+        quantization.register()
+        config_checks.install()
+        completeness.install()
+    if routes.attention:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+        # vLLM never picks a CUSTOM backend by itself, and on a V100 always picks this one.
+        ours = "inference_patches.hosts.vllm.layers.attention.VoltaBackend"
+        register_backend(AttentionBackendEnum.TRITON_ATTN, ours)
+
+
+def _load_with_routes(
+    load_model: Any, loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+) -> torch.nn.Module:
+    # Only in a worker: importing vLLM's GDN kernels initialises CUDA.
+    from inference_patches.hosts.vllm import routing
+
+    device, plan = machine.admit_worker(vllm_config), plan_of(vllm_config, model_config)
+    refusals.check(plan)
+    adapter().before_load(plan, vllm_config)
+    routing.before_load(plan)
+    model: torch.nn.Module = load_model(loader, vllm_config, model_config, *args, **kwargs)
+    plan = routing.after_load(model, plan, device)
+    adapter().after_load(model, plan)
+    report.log(model, plan, device)
+    return model
+
+
+@functools.cache  # the registries assert on a second registration
+def install(routes: envs.Routes) -> None:
+    refusals.check_flags(routes, adapter().release, envs.ANY_DEVICE.is_on())
+    _require_operators(routes)
     machine.admit_platform(routes)
-    loopback.confine_rendezvous()
 
     # Code inside custom ops is not traced, so the compile cache would not see it change.
     build = f"{metadata.version('inference-patches')}+{native.kernel_hash()}"
     vllm.envs.environment_variables["INFERENCE_PATCHES_BUILD"] = lambda: build
 
+    loopback.confine_rendezvous()
+    config_file.install()
     api.install()
-    host = release.find("hooks")
-    host.register(routes)
+    _register(routes)
+    adapter().register(routes)
     # No registry offers a call before the model is built or after all its weights are in.
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
-            loader.load_model = _with_routes(loader.load_model, routes, host)
-
-
-def _with_routes(
-    load_model: Callable[..., torch.nn.Module], routes: Routes, host: ModuleType
-) -> Callable[..., torch.nn.Module]:
-    @functools.wraps(load_model)
-    def load_with_routes(
-        loader: BaseModelLoader, vllm_config: Any, *args: Any, **kwargs: Any
-    ) -> torch.nn.Module:
-        device = machine.admit_worker(vllm_config)
-        host.before_load(routes, vllm_config)
-        model = load_model(loader, vllm_config, *args, **kwargs)
-        host.after_load(model, routes, vllm_config)
-        report.log(model, routes, device)
-        return model
-
-    return load_with_routes
+            patches.wrap(loader, "load_model")(_load_with_routes)

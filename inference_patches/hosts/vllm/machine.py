@@ -7,7 +7,9 @@ from vllm.platforms import current_platform
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import NO_SPECULATION, logger
+from inference_patches.hosts.vllm import logger, patches
+from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.plan import Cards, refusals
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.runtime.toolchain import require_volta_assembler
 
@@ -19,12 +21,12 @@ def has_gpu() -> bool:
 def admit_platform(routes: envs.Routes) -> None:
     if not (has_gpu() or (current_platform.device_type == "cpu" and envs.ANY_DEVICE.is_on())):
         references = f", or set {envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU"
-        raise SetupError(
-            f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{references * routes.in_fp16}."
-        )
+        way_out = references if routes.in_fp16 else ""
+        raise SetupError(f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{way_out}.")
     if routes.in_fp16 and envs.ANY_DEVICE.is_on():
         # As on a V100, `--dtype auto` then turns a BF16 checkpoint into FP16.
-        type(current_platform).supported_dtypes = [torch.float16, torch.float32]
+        dtypes = [torch.float16, torch.float32]
+        patches.replace(type(current_platform), "supported_dtypes", dtypes, __name__)
 
 
 def is_volta() -> bool:
@@ -40,16 +42,14 @@ def lacks_newer_kernels() -> bool:
     return capability is None or capability <= VOLTA
 
 
-def fp8_cache_refusal(reason: str) -> SetupError:
-    return SetupError(
-        f"On a V100 only our attention reads an FP8 KV cache, an E4M3 one, and here {reason}. Use "
-        "--kv-cache-dtype auto."
-    )
+def cards() -> Cards:
+    if not has_gpu():
+        return Cards.NONE
+    return Cards.VOLTA if is_volta() else Cards.NEWER
 
 
 def admit_speculation(speculative_config: object) -> None:
-    if speculative_config and not current_platform.is_cuda():
-        raise SetupError(NO_SPECULATION)
+    refusals.check_speculation(bool(speculative_config), current_platform.is_cuda())
 
 
 def admit_worker(vllm_config: Any) -> torch.device:
@@ -58,6 +58,7 @@ def admit_worker(vllm_config: Any) -> torch.device:
         vllm_config.speculative_config
         and vllm_config.cache_config.enable_prefix_caching
         and vllm_config.model_config.is_hybrid
+        and not adapter().release.caches_prefixes_with_drafts
     ):
         logger.warning(
             "Speculation together with prefix caching has corrupted the output of GDN models in "
@@ -69,9 +70,6 @@ def admit_worker(vllm_config: Any) -> torch.device:
     device = torch.device("cuda", torch.cuda.current_device())
     if is_volta():
         require_volta_assembler()
-        has_fp8_cache = vllm_config.cache_config.cache_dtype.startswith("fp8")
-        if has_fp8_cache and not envs.requested_routes().attention:
-            raise fp8_cache_refusal(f"{envs.ATTENTION.name} is off")
     elif not envs.ANY_DEVICE.is_on():
         raise SetupError(
             f"{device} is a {torch.cuda.get_device_name(device)}, and the {envs.PREFIX}* routes "

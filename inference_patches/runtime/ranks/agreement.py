@@ -11,10 +11,10 @@ import torch.distributed as dist
 from inference_patches.runtime import devices
 from inference_patches.runtime.ranks import topology
 from inference_patches.runtime.ranks.peer_channel import (
-    MAX_RANKS,
     SERVING_SECONDS,
     WARM_UP_SECONDS,
     PeerChannel,
+    size_refusal,
 )
 
 _TRIALS = 12  # both slots, and the counters' wrap
@@ -61,8 +61,8 @@ def _try_exchange(channel: PeerChannel) -> None:
 
 def connect(group: dist.ProcessGroup, device: torch.device) -> PeerChannel | str:
     """A channel on every rank of the gloo group, or on every rank the reason why not."""
-    if not 1 < group.size() <= MAX_RANKS:
-        return f"the peer channel takes 2 to {MAX_RANKS} ranks, not {group.size()}"
+    if reason := size_refusal(group.size()):
+        return reason
     opened: list[PeerChannel] = []
 
     def open_own_end() -> bytes:

@@ -19,6 +19,12 @@ WARM_UP_SECONDS, SERVING_SECONDS = 300, 10
 FIRST_GENERATION = -8
 
 
+def size_refusal(ranks: int) -> str | None:
+    if not 1 < ranks <= MAX_RANKS:
+        return f"the peer channel takes 2 to {MAX_RANKS} ranks, not {ranks}"
+    return None
+
+
 class PeerChannel:
     """All ranks must make the same calls in the same order, each lane's on one stream."""
 

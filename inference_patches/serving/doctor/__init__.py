@@ -3,75 +3,113 @@
 import dataclasses
 from collections.abc import Sequence
 
-from inference_patches.checkpoints import companions, files
-from inference_patches.checkpoints.selection import SAFETENSORS_LOADERS, Selection
+from inference_patches.checkpoints import companions, files, selection
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.hosts.vllm import NO_SPECULATION, release
+from inference_patches.plan import refusals
+from inference_patches.releases import Release
 from inference_patches.runtime import devices, inventory
 from inference_patches.runtime.inventory import Gpu
-from inference_patches.serving import arguments, launch
-from inference_patches.serving.doctor import hardware, memory, model, software
+from inference_patches.serving import arguments, choice, launch, planning
+from inference_patches.serving.doctor import hardware, memory, model, routes, software
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 
-def _examine_model(diagnosis: Diagnosis, name: str, gpus: Sequence[Gpu], is_imagined: bool) -> None:
-    if not files.is_readable(name):
-        diagnosis.note("checkpoint", "warning", "Neither a folder nor a hub name, so not checked.")
-        return
-    given = diagnosis.given
-    chosen = Selection(
-        weights=given.get("--load-format", "auto") in SAFETENSORS_LOADERS,
-        vision=not arguments.is_on(given, "--language-model-only"),
-        draft="mtp" in given.get("--speculative-config", ""),
-        tokenizer=not given.keys() & {"--tokenizer", "--skip-tokenizer-init"},
+def _check_links(diagnosis: Diagnosis) -> dict[str, str | None]:
+    """Returns what the plan must know of them."""
+    cards = devices.gpus()[: diagnosis.effective.get("tensor_parallel_size")]
+    if len(cards) < 2 or diagnosis.faults() or arguments.spans_machines(diagnosis.given):
+        return {}
+    return {"peer memory": hardware.check_links(diagnosis, cards)}
+
+
+def _examine_model(
+    diagnosis: Diagnosis, name: str, release: Release, gpus: Sequence[Gpu], is_imagined: bool
+) -> bool:
+    """Returns whether it has hyper-connections."""
+    given, capabilities = diagnosis.given, [gpu.capability for gpu in gpus]
+    chosen = selection.of_options(name, given)
+    refusals.check_speculation(
+        bool(given.get("speculative_config")), bool(gpus) or not release.has_cpu_platform
     )
-    if "--speculative-config" in given and not (gpus or not release.is_first()):
-        raise SetupError(NO_SPECULATION)
-    checkpoint = files.read(name, given.get("--revision"), chosen)
+    checkpoint = files.read(name, given.get("revision"), chosen)
     if is_imagined and chosen.tokenizer and not companions.has_tokenizer_files(checkpoint.folder):
         chosen = dataclasses.replace(chosen, tokenizer=False)
         message = "There is no tokenizer here. The plan holds, but `serve` needs tokenizer.json."
         diagnosis.note("tokenizer", "warning", message)
-    try:
-        model.check_host(diagnosis, checkpoint, gpus)
-        layout = model.check_layout(diagnosis, checkpoint, chosen, gpus)
-        model.check_attention(diagnosis, checkpoint)
-        ranks = model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))
-        model.choose_qwen_settings(diagnosis, checkpoint)
-        if gpus:
-            memory.check(diagnosis, checkpoint, layout, gpus[:ranks], ranks)
-    except (ArithmeticError, AttributeError, KeyError, TypeError) as error:
-        raise CheckpointError(
-            f"The config.json of {name} lacks a value or has a wrong one ({error!r}). Download it "
-            "again."
-        ) from error
+
+    layout = model.check_files(diagnosis, checkpoint, chosen, release, capabilities)
+    with diagnosis.checking("ranks"):
+        model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))
+    if diagnosis.findings[-1].status == "fault":
+        return False
+    ranks = diagnosis.options["tensor_parallel_size"]
+    model.choose_qwen_settings(diagnosis, checkpoint, release)
+    if gpus:
+        memory.check(diagnosis, checkpoint, layout, gpus[:ranks], ranks)
+    plan = planning.plan_of(release, checkpoint, diagnosis.effective, capabilities)
+    if not is_imagined:
+        plan = plan.knowing(_check_links(diagnosis))
+    with diagnosis.checking("routes"):
+        routes.check(diagnosis, plan, checkpoint, selection.of_options(name, diagnosis.effective))
+    return plan.model.has_hyper_connections
+
+
+def _note_unreadable(diagnosis: Diagnosis, name: str) -> None:
+    if files.is_on_modelscope(name):
+        raise SetupError(
+            "With VLLM_USE_MODELSCOPE set, the model cannot be planned. Fetch it with `modelscope "
+            f"download {name} --local_dir FOLDER`, and name that folder."
+        )
+    diagnosis.note("checkpoint", "warning", "Neither a folder nor a hub name, so not checked.")
 
 
 def examine(
-    name: str | None, words: Sequence[str] = (), imagined: Sequence[Gpu] = ()
+    name: str | None,
+    words: Sequence[str] = (),
+    imagined: Sequence[Gpu] = (),
+    asked: Release | None = None,
 ) -> tuple[Diagnosis, launch.Launch | None]:
     """`words` are the user's vLLM arguments. There is no command without a model, or at a fault."""
-    diagnosis, gpus = Diagnosis(arguments.given_options(words)), list(imagined)
+    diagnosis, gpus = Diagnosis(), list(imagined)
     software.check_plugin(diagnosis)
     software.check_flags(diagnosis)
-    can_read_models = not diagnosis.faults()
+    can_go_on = not diagnosis.faults()
     if not imagined:
         hardware.check_driver(diagnosis)
-    with diagnosis.checking("cards"):
-        gpus = gpus or inventory.visible()
-        hardware.check_cards(diagnosis, gpus)
-    capabilities = [gpu.capability for gpu in gpus]
-    software.check_volta_code(diagnosis, is_needed=devices.VOLTA in capabilities)
-    if name and can_read_models:
-        with diagnosis.checking("checkpoint"):
-            _examine_model(diagnosis, name, gpus, bool(imagined))
+        with diagnosis.checking("cards"):
+            diagnosis.environment |= inventory.choose_cards()
+            gpus = inventory.visible()
+    capabilities, release = [gpu.capability for gpu in gpus], None
+    if can_go_on:
+        with diagnosis.checking("host"):
+            line = choice.read(words, asked, len(gpus))._replace(model=name)
+            chosen = choice.for_server(line, asked, capabilities)
+            line = software.check_release(diagnosis, chosen, line, capabilities)
+            release = chosen.release
+    hardware.check_cards(diagnosis, gpus)
+    software.check_volta_code(diagnosis, release, is_needed=devices.VOLTA in capabilities)
 
-    ranks = arguments.count(diagnosis.options | diagnosis.given, "--tensor-parallel-size")
-    cards = devices.gpus()[:ranks] if gpus and not imagined else []
-    if len(cards) > 1 and not (diagnosis.faults() or arguments.spans_machines(diagnosis.given)):
-        hardware.check_links(diagnosis, cards)
-    if not name or diagnosis.faults():
+    has_hyper_connections = False
+    with diagnosis.checking("checkpoint"):
+        if name and release and files.is_readable(name):
+            try:
+                has_hyper_connections = _examine_model(
+                    diagnosis, name, release, gpus, bool(imagined)
+                )
+            except files.CONFIG_ERRORS as error:
+                raise CheckpointError(
+                    f"The config.json of {name} lacks a value or has a wrong one ({error!r}). "
+                    "Download it again."
+                ) from error
+        else:
+            if name and release:
+                _note_unreadable(diagnosis, name)
+            if not imagined:
+                _check_links(diagnosis)
+    if not (name and release) or diagnosis.faults():
         return diagnosis, None
-    return diagnosis, launch.plan(
-        name, words, capabilities, diagnosis.options, diagnosis.environment
-    )
+    settings = launch.variables(capabilities, has_hyper_connections, diagnosis.given)
+    with diagnosis.checking("arguments"):
+        settings |= diagnosis.environment
+        return diagnosis, launch.compose(release, line, capabilities, diagnosis.options, settings)
+    return diagnosis, None

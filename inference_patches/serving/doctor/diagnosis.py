@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from inference_patches.errors import SetupError
+from inference_patches.serving.arguments import Options
 
 Status = Literal["ok", "warning", "fault"]
 
@@ -18,11 +19,15 @@ class Finding(NamedTuple):
 
 @dataclass
 class Diagnosis:
-    given: dict[str, str]  # the user's vLLM options
+    given: Options = field(default_factory=dict)  # the user's vLLM options
     findings: list[Finding] = field(default_factory=list)
-    options: dict[str, str] = field(default_factory=dict)  # "" is the value of a switch
+    options: dict[str, Any] = field(default_factory=dict)  # ours, where none is given
     environment: dict[str, str] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)  # the figures, for --json
+
+    @property
+    def effective(self) -> Options:
+        return {**self.options, **self.given}
 
     def note(self, check: str, status: Status, message: str) -> None:
         self.findings.append(Finding(check, status, message))

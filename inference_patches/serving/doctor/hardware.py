@@ -48,7 +48,7 @@ def check_cards(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> None:
         )
     elif max(capabilities) < VOLTA:
         diagnosis.note("cards", "fault", f"{listed}: the kernels need a V100 or newer.")
-    elif len(capabilities) > 1 and "--tensor-parallel-size" not in diagnosis.given:
+    elif len(capabilities) > 1 and "tensor_parallel_size" not in diagnosis.given:
         message = f"{listed} are of different kinds. Choose the V100s with CUDA_VISIBLE_DEVICES."
         diagnosis.note("cards", "fault", message)
     elif VOLTA not in capabilities:
@@ -95,10 +95,11 @@ def _check_nccl(
     )
 
 
-def check_links(diagnosis: Diagnosis, cards: Sequence[torch.device]) -> None:
+def check_links(diagnosis: Diagnosis, cards: Sequence[torch.device]) -> str | None:
+    """Returns why the ranks will not use peer memory, if they will not."""
     environment = {name: os.environ.get(name, value) for name, value in LOOPBACK.items()}
     if reason := _peer_memory_refusal(cards, environment):
-        diagnosis.options["--disable-custom-all-reduce"] = ""
+        diagnosis.options["disable_custom_all_reduce"] = True
         message = (
             f"Not used: {reason}. --disable-custom-all-reduce leaves it to NCCL, a bit slower."
         )
@@ -106,3 +107,4 @@ def check_links(diagnosis: Diagnosis, cards: Sequence[torch.device]) -> None:
     else:
         diagnosis.note("peer memory", "ok", "NVLink joins every pair, and an exchange is right")
     _check_nccl(diagnosis, cards, environment)
+    return reason

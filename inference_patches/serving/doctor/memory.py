@@ -10,10 +10,10 @@ from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.formats.schemes import Scheme
-from inference_patches.hosts.vllm.release import UTILIZATION
+from inference_patches.releases import UTILIZATION
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
-from inference_patches.serving import arguments, launch
+from inference_patches.serving import launch
 from inference_patches.serving.doctor import sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
@@ -22,17 +22,17 @@ _RANK_HOST_BYTES = 3 << 30  # a worker's Python, torch and CUDA
 _USEFUL_CONTEXT = 32768  # for which a tight card gives up images
 # With one of these, the count below would be wrong, and vLLM's own measurement decides.
 _UNCOUNTED_OPTIONS = (
-    "--cpu-offload-gb",
-    "--enable-lora",
-    "--hf-overrides",
-    "--kv-cache-memory-bytes",
-    "--limit-mm-per-prompt",
-    "--mamba-ssm-cache-dtype",
-    "--num-gpu-blocks-override",
-    "--offload-group-size",
-    "--pipeline-parallel-size",
-    "--quantization",
-    "--speculative-config",
+    "cpu_offload_gb",
+    "enable_lora",
+    "hf_overrides",
+    "kv_cache_memory_bytes",
+    "limit_mm_per_prompt",
+    "mamba_ssm_cache_dtype",
+    "num_gpu_blocks_override",
+    "offload_group_size",
+    "pipeline_parallel_size",
+    "quantization",
+    "speculative_config",
 )
 
 
@@ -40,17 +40,19 @@ def _gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
+def _asked_context(diagnosis: Diagnosis) -> int:
+    """0 for none, and for `auto`, which vLLM reads as -1."""
+    return max(0, int(diagnosis.given.get("max_model_len") or 0))
+
+
 def _utilization(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> float:
-    if typed := diagnosis.given.get("--gpu-memory-utilization", ""):
-        try:
-            return float(typed)
-        except ValueError:  # vLLM explains it
-            return UTILIZATION
+    if typed := diagnosis.given.get("gpu_memory_utilization"):
+        return float(typed)
     free = min((gpu.free_bytes - _OUTSIDE_BYTES) / gpu.total_bytes for gpu in gpus)
     if free >= UTILIZATION:
         return UTILIZATION
     share = max(0, math.floor(100 * free)) / 100
-    diagnosis.options["--gpu-memory-utilization"] = str(share)
+    diagnosis.options["gpu_memory_utilization"] = share
     diagnosis.note(
         "memory",
         "warning",
@@ -63,18 +65,18 @@ def _utilization(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> float:
 def _best(roomiest: sizing.Budget, diagnosis: Diagnosis) -> sizing.Budget:
     """Starts from the largest cache, and spends memory where the user left a choice."""
     given, budget = diagnosis.given, roomiest
-    asked = arguments.count(given, "--max-model-len")
+    asked = _asked_context(diagnosis)
     wanted = min(asked or _USEFUL_CONTEXT, budget.text["max_position_embeddings"])
-    if budget.footprint.vision_bytes and "--language-model-only" not in given:
+    if budget.footprint.vision_bytes and "language_model_only" not in given:
         seeing = dataclasses.replace(budget, vision=True)
         budget = seeing if seeing.tokens_each(1) >= wanted else budget
-    if "--max-num-seqs" not in given:
+    if "max_num_seqs" not in given:
         for count in (count for count in sizing.SEQUENCES if count <= budget.chunk):
             busier = dataclasses.replace(budget, sequences=count)
             if busier.has_room_for_its_sequences and busier.tokens_each(1) >= wanted:
                 budget = busier
                 break
-    if "--max-num-batched-tokens" not in given:
+    if "max_num_batched_tokens" not in given:
         larger = dataclasses.replace(budget, chunk=sizing.CHUNKS[0])
         is_too_small = budget.prefix_caching and budget.block_tokens > budget.chunk
         budget = larger if larger.holds_whole_context or is_too_small else budget
@@ -83,13 +85,13 @@ def _best(roomiest: sizing.Budget, diagnosis: Diagnosis) -> sizing.Budget:
 
 def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
     options = diagnosis.options
-    options["--max-model-len"] = "auto" if budget.holds_whole_context else str(budget.context)
-    options["--max-num-seqs"] = str(budget.sequences)
-    if arguments.is_on(diagnosis.given, "--enable-chunked-prefill", True):
-        options["--max-num-batched-tokens"] = str(budget.chunk)
+    options["max_model_len"] = "auto" if budget.holds_whole_context else budget.context
+    options["max_num_seqs"] = budget.sequences
+    if diagnosis.given.get("enable_chunked_prefill", True):
+        options["max_num_batched_tokens"] = budget.chunk
     if budget.footprint.vision_bytes and not budget.vision:
-        options["--language-model-only"] = ""
-        if "--language-model-only" not in diagnosis.given:
+        options["language_model_only"] = True
+        if "language_model_only" not in diagnosis.given:
             diagnosis.note(
                 "memory",
                 "warning",
@@ -121,7 +123,7 @@ def _report(budget: sizing.Budget, diagnosis: Diagnosis, cure: Callable[[], str]
         f"per card, {_gib(budget.weight_bytes)} of weights, about {_gib(budget.working_bytes)} to "
         f"work in and {_gib(budget.cache_bytes)} of cache, of {_gib(budget.granted_bytes)}"
     )
-    asked = arguments.count(diagnosis.given, "--max-model-len")
+    asked = _asked_context(diagnosis)
     if not budget.context:
         diagnosis.note(
             "memory",
@@ -149,8 +151,10 @@ def _check_host_memory(diagnosis: Diagnosis, table_bytes: int, ranks: int) -> No
         f"{_gib(ranks * table_bytes)}. This machine has {_gib(total)}"
     )
     cure = """. `--engram-config '{"disk_offload": true}'` reads the table from disk instead."""
-    fits = needed <= total
-    diagnosis.note("host memory", "ok" if fits else "warning", message + cure * (not fits))
+    if needed <= total:
+        diagnosis.note("host memory", "ok", message)
+    else:
+        diagnosis.note("host memory", "warning", message + cure)
 
 
 def check(
@@ -158,25 +162,25 @@ def check(
 ) -> None:
     given = diagnosis.given
     utilization = _utilization(diagnosis, gpus)
-    if any(option in given for option in _UNCOUNTED_OPTIONS) or not footprint.is_known(checkpoint):
+    if any(map(given.get, _UNCOUNTED_OPTIONS)) or not footprint.is_known(checkpoint):
         diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
         return
     held = footprint.of_rank(checkpoint, layout, ranks)
-    if held.table_bytes and "--engram-config" not in given:
+    if held.table_bytes and "engram_config" not in given:
         _check_host_memory(diagnosis, held.table_bytes, ranks)
     is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
-    insists_on_images = not arguments.is_on(given, "--language-model-only", default=True)
+    insists_on_images = given.get("language_model_only") is False
     roomiest = sizing.Budget(
         checkpoint.text_config,
         held,
         ranks,
         granted_bytes=int(utilization * min(gpu.total_bytes for gpu in gpus)),
-        workspace_bytes=WORKSPACE_BYTES * (is_packed or launch.routes().attention),
-        kv_itemsize=1 if given.get("--kv-cache-dtype", "").startswith("fp8") else 2,
-        prefix_caching=arguments.is_on(diagnosis.options | given, "--enable-prefix-caching"),
+        workspace_bytes=WORKSPACE_BYTES if is_packed or launch.routes().attention else 0,
+        kv_itemsize=1 if given.get("kv_cache_dtype", "").startswith("fp8") else 2,
+        prefix_caching=bool(diagnosis.effective.get("enable_prefix_caching")),
         vision=bool(held.vision_bytes) and insists_on_images,
-        chunk=arguments.count(given, "--max-num-batched-tokens") or sizing.CHUNKS[-1],
-        sequences=arguments.count(given, "--max-num-seqs") or sizing.FEWEST_SEQUENCES,
+        chunk=given.get("max_num_batched_tokens") or sizing.CHUNKS[-1],
+        sequences=given.get("max_num_seqs") or sizing.FEWEST_SEQUENCES,
     )
     budget = _best(roomiest, diagnosis)
     _follow(budget, diagnosis)

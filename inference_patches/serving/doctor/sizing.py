@@ -33,8 +33,8 @@ class Budget:
 
     @property
     def weight_bytes(self) -> int:
-        held = self.footprint.text_bytes + self.vision * self.footprint.vision_bytes
-        return held + self.workspace_bytes
+        vision = self.footprint.vision_bytes if self.vision else 0
+        return self.footprint.text_bytes + vision + self.workspace_bytes
 
     @property
     def working_bytes(self) -> int:
@@ -43,7 +43,7 @@ class Budget:
         copies = (self.text.get("hc_count") or 0) + (self.text.get("num_experts_per_tok") or 0) // 8
         width += copies * self.text["hidden_size"]
         step = (
-            _VISION_BYTES * self.vision
+            (_VISION_BYTES if self.vision else 0)
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
             + _SAMPLER_BYTES_PER_LOGIT * self.text["vocab_size"] * self.sequences
         )
@@ -69,7 +69,7 @@ class Budget:
         token_bytes = self._token_layer_bytes + self.footprint.index_bytes
         pages = self.cache_bytes // (self.block_tokens * token_bytes)
         layers = max(1, self.footprint.attention_layers)
-        states = self.footprint.gdn_layers * (1 + self.prefix_caching)
+        states = self.footprint.gdn_layers * (2 if self.prefix_caching else 1)
         states += self.footprint.other_states * layers
         blocks = ((pages - layers) // sequences - states) // layers  # one block is never handed out
         return max(0, blocks) * self.block_tokens

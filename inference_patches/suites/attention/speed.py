@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from inference_patches.hosts import vllm as plugin
 from inference_patches.ops import attention, gdn_core, read_floor
 from inference_patches.runtime import devices
 from inference_patches.suites import baselines
@@ -19,10 +18,6 @@ from inference_patches.suites.support import timing
 
 _K, _CHUNK = 1024, 2048
 _LARGE = 1 << 30  # as a size of weights: two copies take turns
-
-
-def _has_peer() -> bool:
-    return plugin.installed_version() == plugin.FIRST_VERSION
 
 
 def _attention_row(
@@ -42,11 +37,13 @@ def _attention_row(
         return baselines.volta_triton_attention(*sample(RANK_OF_27B, sequences, e4m3, device)[:4])
 
     contenders: dict[str, Callable[[], timing.Call]] = {"ours": ours}
-    if _has_peer() and not e4m3:
+    if baselines.has_volta_kernels() and not e4m3:
         contenders["triton"] = triton
     if tokens == 1:
         contenders["floor"] = lambda: read_floor.reader(size, device)
-    return timing.timed_row(case + " E4M3" * e4m3, contenders, size if tokens == 1 else _LARGE)
+    return timing.timed_row(
+        f"{case} E4M3" if e4m3 else case, contenders, size if tokens == 1 else _LARGE
+    )
 
 
 def _gdn_row(device: torch.device) -> dict[str, Any]:
@@ -56,7 +53,7 @@ def _gdn_row(device: torch.device) -> dict[str, Any]:
     contenders: dict[str, Callable[[], timing.Call]] = {
         "ours": lambda: partial(gdn_core.recur_into, out, convolved, batch, cache, layer)
     }
-    if _has_peer():
+    if baselines.has_volta_kernels():
         contenders["triton"] = lambda: baselines.volta_triton_gdn_prefill(tokens, cache.states)
     return timing.timed_row(f"GDN prefill {_CHUNK}", contenders, _LARGE)
 
@@ -65,7 +62,7 @@ def bench(device: torch.device) -> timing.Report:
     attention.prepare(device)
     gdn_core.prepare(device)
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
-        if _has_peer():
+        if baselines.has_volta_kernels():
             os.environ["TRITON_CACHE_DIR"] = scratch
             volta_triton.generate_for_volta()
         rows = [

@@ -1,4 +1,4 @@
-"""vLLM's own kernels, as the peers of `verify` and `bench`. vLLM is imported only on use."""
+"""vLLM's own kernels, as the baselines of `verify` and `bench`. vLLM is imported only on use."""
 
 import functools
 import importlib.util
@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 
 from inference_patches.formats.stored_linear import Stored
-from inference_patches.hosts.vllm import NEWER_VERSION, installed_version, release
-from inference_patches.hosts.vllm.releases.v0_35 import compiled_ops
+from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops.attention import Batch, PagedCache
 from inference_patches.ops.gdn_core import Tokens
 from inference_patches.ops.hc import Inputs, Mix
+from inference_patches.releases import BY_VERSION, V0_19, V0_35, installed_version
 
 # Makes stock vLLM run FP8 and NVFP4 weight-only on Marlin, even where the card has better.
 MARLIN_ENVIRONMENT = {"VLLM_TEST_FORCE_FP8_MARLIN": "1", "VLLM_NVFP4_GEMM_BACKEND": "marlin"}
@@ -24,15 +24,16 @@ def installed() -> bool:
 
 def _keep_libraries_out() -> None:
     """No flag is on in these commands, so vLLM would load what a V100's environment cannot."""
-    if installed_version() == NEWER_VERSION:
-        compiled_ops.replace()
+    if installed_version() in BY_VERSION:
+        adapter().keep_out_what_cannot_load()
+
+
+def has_volta_kernels() -> bool:
+    return installed_version() == V0_19.version
 
 
 def has_marlin(device: torch.device) -> bool:
-    return (
-        release.keeps_its_kernels()
-        and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
-    )
+    return has_volta_kernels() and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
 
 
 def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -68,7 +69,7 @@ def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tenso
 
 def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
     """A module and a lone combine, on the Triton and cuBLAS kernels of a vLLM that has them."""
-    if installed_version() != NEWER_VERSION:
+    if installed_version() != V0_35.version:
         return None
     _keep_libraries_out()
     from inference_patches.suites.baselines import hyper_connections

@@ -1,4 +1,4 @@
-"""Makes Triton generate on a newer card what it would for a V100: the peer of our attention."""
+"""Makes Triton generate on a newer card what it would for a V100: our attention's baseline."""
 
 import os
 from pathlib import Path

@@ -1,9 +1,7 @@
 """Each unfused operator against FP64, and each fusion against those operators' bits."""
 
 import itertools
-import os
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -61,7 +59,7 @@ def _check_linears(format: str, device: torch.device) -> Iterator[Check]:
         yield same_bits(f"norm + {format} + SiLU M={tokens} = unfused", fused, unfused)
 
     x = random_activations(100, samples.HIDDEN, device)
-    with mock.patch.dict(os.environ, {envs.BATCH_INVARIANT.name: "1"}):
+    with envs.BATCH_INVARIANT.turned_on():
         alone, *batched = (
             torch.cat([linear.linear(rows, weight) for rows in x.split(tokens)])
             for tokens in (1, 7, 13, 30, 64, 100)

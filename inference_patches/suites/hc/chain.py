@@ -95,7 +95,7 @@ def bench(device: torch.device) -> timing.Report:
     rows.append(row("chain M=1, timed again", _microseconds(chain.step(1, hc.mix)), 1, 1))
     notes = [f"Each time covers {MODULES} modules and the final mixer. vLLM does not shard them."]
     if not stock:
-        notes.append("The `vllm` peer needs a vLLM that has hyper-connection models.")
+        notes.append("The `vllm` baseline needs a vLLM that has hyper-connection models.")
 
     cards = devices.gpus()
     for ranks in (size for size in (2, 4) if size <= len(cards)):

@@ -32,9 +32,8 @@ def module_case(weights: hc.Weights, tensors: Sequence[torch.Tensor], offset: in
         return [stage for stage in stages if stage is not None]
 
     def run(outputs: Sequence[torch.Tensor], channel: PeerChannel) -> None:
-        state, normed, lowrank, *injection, mixed = [inputs.state] * (len(tensors) == 1) + [
-            *outputs
-        ]
+        unchanged = [inputs.state] if inputs.block_output is None else []
+        state, normed, lowrank, *injection, mixed = *unchanged, *outputs
         stages = hc.Stages(state, normed, lowrank, injection[0] if injection else None, mixed)
         hc.mix_into(stages, weights, inputs, channel)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from inference_patches import envs
+from inference_patches import envs, releases
 from inference_patches.serving import launch
 from inference_patches.synthetic.shapes import RANK_TWIN
 
@@ -70,7 +70,8 @@ def rounds(
     from inference_patches.serving.server import Server
 
     command = [
-        *launch.vllm_serve(),
+        launch.vllm_program(releases.installed()),
+        "serve",
         str(folder),
         *_ARGUMENTS,
         f"--kv-cache-memory-bytes={cache_bytes}",

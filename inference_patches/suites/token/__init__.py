@@ -5,17 +5,16 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from inference_patches import envs
-from inference_patches.hosts.vllm import release
+from inference_patches import envs, releases
 from inference_patches.runtime import devices
 from inference_patches.serving import launch
-from inference_patches.serving.arguments import given_options
+from inference_patches.serving.arguments import CommandLine, words_of
 from inference_patches.suites import baselines, stream
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
@@ -30,9 +29,9 @@ Times = dict[str, dict[str, list[float]]]  # by case and server
 _RUNS = 3
 _CACHE_BYTES = 2600 << 20
 _STEADY_SPREAD = 0.01
-_LIMITS = {"--max-model-len": 2048, "--max-num-seqs": max(cases.CLIENTS)}
+_LIMITS = {"max_model_len": 2048, "max_num_seqs": max(cases.CLIENTS)}
 _TWIN_ARGUMENTS = (
-    *(f"{option}={value}" for option, value in _LIMITS.items()),
+    *words_of(_LIMITS),
     "--max-num-batched-tokens=2048",
     "--distributed-executor-backend=mp",  # as at TP4, the scheduler has a process of its own
     "--cudagraph-capture-sizes",
@@ -57,11 +56,10 @@ def _twin_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
     return twin.rounds(folder, contenders, _CACHE_BYTES, device)
 
 
-def _own_rounds(arguments: Sequence[str], scratch: Path) -> Iterator[dict[str, "Server"]]:
-    given = given_options(arguments)
-    limits = [f"{option}={value}" for option, value in _LIMITS.items() if option not in given]
+def _own_rounds(line: CommandLine, scratch: Path) -> Iterator[dict[str, "Server"]]:
+    limits = words_of({name: value for name, value in _LIMITS.items() if name not in line.options})
     for name, fusions in (("ours", "on"), ("unfused", "off")):
-        words = [*arguments, *limits, profile.argument(scratch / name)]
+        words = [*line.words, *limits, profile.argument(scratch / name)]
         with stream.serving(words, fusions, scratch) as server:
             cases.alone(server)
             yield {name: server}
@@ -129,13 +127,13 @@ def summarize(times: Times, kernels: Mapping[str, list[profile.Kernel]], emulate
     return Report(list(rows.values()), notes)
 
 
-def bench(device: torch.device, arguments: Sequence[str] = ()) -> Report:
-    """`arguments` are those of `serve`, for an owner's checkpoint in place of the twin."""
+def bench(device: torch.device, line: CommandLine | None = None) -> Report:
+    """`line` is that of `serve`, for an owner's checkpoint in place of the twin."""
     launch.require_plugin()
-    if arguments:
+    if line:
         with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
-            return _measure(_own_rounds(arguments, Path(scratch)), Path(scratch), device)
-    if not release.is_first():
+            return _measure(_own_rounds(line, Path(scratch)), Path(scratch), device)
+    if releases.installed().has_hyper_connections:
         return flash_next.bench(device)
     with twin.checkpoint(device) as folder:
         report = _measure(_twin_rounds(folder, folder.parent, device), folder.parent, device)

@@ -10,6 +10,7 @@ from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from inference_patches.formats import packed
+from inference_patches.hosts.vllm import patches
 
 _UNPACKED_BYTES = 1 << 30
 
@@ -43,9 +44,10 @@ def _keep_weight(layer: Any, remove_weight: bool) -> None:
 
 def use_references() -> None:
     torch.compiler.set_stance("force_eager")  # the sampler would spend 20 s in a C++ compiler
-    cpu_triton_utils.compute_slot_mapping_kernel.func = _map_slots
-    mamba_utils.batch_memcpy = _copy_states
-    layer_utils.dispatch_cpu_unquantized_gemm = _keep_weight
+    slot_mapping = type(cpu_triton_utils.compute_slot_mapping_kernel)(_map_slots)
+    patches.replace(cpu_triton_utils, "compute_slot_mapping_kernel", slot_mapping, __name__)
+    patches.replace(mamba_utils, "batch_memcpy", _copy_states, __name__)
+    patches.replace(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight, __name__)
 
 
 def _keep_unpacked_weights() -> None:

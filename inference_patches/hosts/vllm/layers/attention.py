@@ -1,5 +1,6 @@
 """Our attention in the place of vLLM's Triton backend, which keeps what ours cannot take."""
 
+import dataclasses
 import inspect
 from typing import Any, NamedTuple
 
@@ -9,13 +10,13 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
 from vllm.v1.attention.backends import triton_attn
 
-from inference_patches.envs import Routes
-from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.hosts.vllm import machine, release
+from inference_patches.errors import CheckpointError
+from inference_patches.hosts.vllm.planning import plan_of
+from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import attention
+from inference_patches.plan import Heads, Plan, contracts
 
 _DECODE_QUERIES = 8  # up to here, reading the context once for each query beats gathering it
-_CACHE_TYPES = {"auto": "FP16", "float16": "FP16", "fp8": "E4M3", "fp8_e4m3": "E4M3"}
 
 
 class Prefill(NamedTuple):
@@ -42,9 +43,10 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
         if common.max_query_len > self.decode_queries:
             starts = common.query_start_loc_cpu
             counts = starts.diff().tolist()
-            known = getattr(common, release.CPU_LENGTHS)  # spares a sync
+            known = adapter().cpu_lengths(common)
             lengths = common.seq_lens if known is None else known
-            metadata.decode_queries = max(n * (n <= self.decode_queries) for n in counts)
+            short = (count for count in counts if count <= self.decode_queries)
+            metadata.decode_queries = max(short, default=0)
             metadata.prefills = [
                 Prefill(at, slice(*starts[at : at + 2].tolist()), length)
                 for at, (count, length) in enumerate(zip(counts, lengths.tolist(), strict=False))
@@ -62,32 +64,22 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
             call.arguments["kv_cache_dtype"] = "auto"
         super().__init__(*call.args, **call.kwargs)
         self.kv_cache_dtype = cache_type
-        self.refusal = self._refusal(get_current_vllm_config())
+        config = get_current_vllm_config()
+        self.heads = self._heads(config.model_config)
+        self.refusal = plan_of(config).attention(self.heads).reason
         if self.refusal is None:
             self.supports_quant_query_input = False  # Inductor's E4M3 cast needs a newer card
-            if not machine.has_gpu():  # the reference platform has no other, flag or not
-                attention.prepare(torch.device("cpu"))
-        elif not machine.has_gpu():
-            raise SetupError(
-                f"The CPU reference has no such attention ({self.refusal}): use a GPU."
-            )
-        elif machine.is_volta() and self.kv_cache_dtype.startswith("fp8"):
-            raise machine.fp8_cache_refusal(self.refusal)
 
-    def _refusal(self, config: Any) -> str | None:
-        variants = {
+    def _heads(self, model_config: Any) -> Heads:
+        oddities = {
             "it is not a causal decoder's": self.attn_type != AttentionType.DECODER,
-            "it has a sliding window": self.sliding_window != (-1, -1),
             "it has ALiBi, sinks or a cap on its logits": (
                 self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
             ),
-            "image tokens see each other": config.model_config.is_mm_prefix_lm,
-            f"the cache is {self.kv_cache_dtype}": self.kv_cache_dtype not in _CACHE_TYPES,
+            "image tokens see each other": model_config.is_mm_prefix_lm,
         }
-        reason = next((reason for reason, applies in variants.items() if applies), None)
-        return reason or attention.refusal(
-            config.model_config.dtype, self.head_size, self.num_kv_heads
-        )
+        sizes, is_windowed = (self.head_size, self.num_kv_heads), self.sliding_window != (-1, -1)
+        return Heads(*sizes, self.kv_cache_dtype, is_windowed, contracts.first(oddities))
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return bool(self.refusal and super().fused_output_quant_supported(quant_key))
@@ -195,19 +187,16 @@ def _check_scales(layer: Any) -> None:
             )
 
 
-def choose_route(layer: Attention, routes: Routes) -> None:
-    """Once the weights are loaded. `routes_taken` is what the route report prints."""
-    impl = layer.impl
-    if not isinstance(impl, VoltaAttention):
-        chosen = layer.attn_backend.get_name()
-        reason = f"vLLM chose {chosen}" if routes.attention else "its flag is off"
-        layer.routes_taken = {"attention": f"host ({reason})"}
-        return
-    if impl.refusal:
-        layer.routes_taken = {"attention": f"host ({impl.refusal})"}
-        return
-    attention.prepare(layer._k_scale.device)
-    cache_type = _CACHE_TYPES[impl.kv_cache_dtype]
-    if cache_type == "E4M3":
-        _check_scales(layer)
-    layer.routes_taken = {"attention": f"Volta with an {cache_type} cache"}
+def route(layer: Attention, plan: Plan) -> None:
+    """Once the weights are loaded."""
+    if isinstance(layer.impl, VoltaAttention):
+        taken = plan.attention(layer.impl.heads)
+    else:  # on a newer card, vLLM may have chosen another backend by itself
+        server = dataclasses.replace(plan.server, attention_backend=layer.attn_backend.get_name())
+        heads = Heads(layer.head_size, layer.num_kv_heads, layer.kv_cache_dtype, oddity="not ours")
+        taken = Plan(plan.model, server).attention(heads)
+    if taken.is_ours:
+        attention.prepare(layer._k_scale.device)
+        if layer.impl.kv_cache_dtype.startswith("fp8"):
+            _check_scales(layer)
+    layer.routes_taken = {"attention": taken}

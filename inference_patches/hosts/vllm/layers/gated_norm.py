@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.layernorm import RMSNormGated
 
-from inference_patches.hosts.vllm import release
+from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import gated_norm, library
 
-layernorm_guard = importlib.import_module(f"{release.place('GDN kernels')}.layernorm_guard")
+layernorm_guard = importlib.import_module(".layernorm_guard", adapter().gdn_kernels().__name__)
 
 
 def host_norm(

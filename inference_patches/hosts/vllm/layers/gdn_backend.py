@@ -1,6 +1,5 @@
 """Describes a batch to our GDN kernels, which read the runner's own buffers without a copy."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,27 +43,3 @@ class VoltaGdnBackend(GDNAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[VoltaGdnBuilder]:
         return VoltaGdnBuilder
-
-
-@functools.cache
-def follow_speculation() -> None:
-    """Tell every step how many tokens the last one accepted, and which sequences have drafts.
-
-    vLLM tells a builder only in steps with drafts, though the step after one needs it as well.
-    """
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
-
-    build = GPUModelRunner._build_attention_metadata
-
-    def with_speculation(runner: GPUModelRunner, **arguments: Any) -> Any:
-        steps, _ = built = build(runner, **arguments)
-        accepted, drafts = runner.num_accepted_tokens.gpu, runner.num_decode_draft_tokens.gpu
-        if not arguments.get("use_spec_decode"):
-            drafts.fill_(-1)
-        for step in steps.values():
-            if isinstance(step, GdnStep) and step.batch.accepted is None:
-                own = slice(len(step.batch.lengths))
-                step.batch = step.batch._replace(accepted=accepted[own], drafts=drafts[own])
-        return built
-
-    GPUModelRunner._build_attention_metadata = with_speculation

@@ -1,13 +1,13 @@
 """Routes the host's `GatedResidual` modules through our kernels, on the host's own weights."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from inference_patches.ops import hc
 from inference_patches.ops.hc import contract
+from inference_patches.plan import Route
 from inference_patches.runtime.ranks.peer_channel import PeerChannel
 
 Mixed = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # state, block input, injection
@@ -78,23 +78,10 @@ def _routed(host_class: type) -> type:
     return type(f"Routed{host_class.__name__}", (_Routed, host_class), {})
 
 
-def route(
-    module: Any, refusal: str | None, ranks: int, connect: Callable[[], PeerChannel | str]
-) -> None:
-    """`refusal` is the server's own reason to keep the host's path, if it has one."""
-    if module.hc_count != hc.STREAMS:
-        refusal = f"the kernels take {hc.STREAMS} streams, not {module.hc_count}"
-    weights = _weights(module)
-    if reason := refusal or contract.weight_refusal(weights):
-        module.routes_taken = {"hyper-connection": f"host ({reason})"}
-        return
-
-    hc.prepare(weights.up.device)
-    module.__class__, module.channel, taken = _routed(module.__class__), None, "fused"
-    if ranks > 1:
-        channel = contract.sharding_refusal(weights, ranks) or connect()
-        if isinstance(channel, str):
-            taken = f"fused, unsharded ({channel})"
-        else:
-            module.channel, taken = channel, f"fused, sharded over {ranks} ranks"
+def route(module: Any, taken: Route, channel: PeerChannel | None) -> None:
+    """`channel` joins the ranks, if there are several."""
     module.routes_taken = {"hyper-connection": taken}
+    if taken.is_ours:
+        hc.prepare(_weights(module).up.device)
+        module.__class__ = _routed(module.__class__)
+        module.channel = None if taken.reason else channel

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import (
+    LinearBase,
     LinearMethodBase,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
@@ -18,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
+from inference_patches.checkpoints.declaration import Declared
 from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError, SetupError
@@ -25,6 +27,7 @@ from inference_patches.formats import stored_linear
 from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
+from inference_patches.plan import Plan
 
 DUMMY_DIVISOR = 2.0**17  # keeps random codes small, where vLLM's own dummy value would overflow
 ShardId = int | str | tuple[int, ...] | None
@@ -94,20 +97,33 @@ def is_unquantized(layer: Any) -> bool:
     return type(layer.quant_method) in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod)
 
 
-def adopt(layer: Any) -> None:
-    """Run a loaded 16-bit layer on our kernels, from the memory that it has."""
-    layer.quant_method = PackedMethod()
-    layer.quant_method.install(layer, pack_fp16(layer.weight.data, in_place=True))
+def _scheme(layer: Any) -> Declared | None:
+    if is_packed(layer) or is_unquantized(layer):
+        return getattr(layer.quant_method, "scheme", None)
+    return getattr(layer, "packing_refusal", "its own format")
 
 
-def adopt_heads(model: torch.nn.Module) -> None:
+def is_linear(module: Any) -> bool:
+    # vLLM builds a GDN layer's convolution as a linear, but never runs it as one.
+    return isinstance(module, LinearBase) and not module.prefix.endswith(".conv1d")
+
+
+def route(model: torch.nn.Module, plan: Plan) -> None:
+    """Once it is loaded. A 16-bit layer that the plan gives us is packed in its own memory."""
     for owner in list(model.modules()):
-        head = getattr(owner, "lm_head", None)
-        if isinstance(head, VocabParallelEmbedding) and is_unquantized(head):
-            # On a copy, since a tied head is the embedding itself.
-            owner.lm_head = head = copy.copy(head)
-            head._parameters = dict(head._parameters)
-            adopt(head)
+        children: dict[str, Any] = dict(owner._modules)
+        for name, layer in children.items():
+            is_head = name == "lm_head" and isinstance(layer, VocabParallelEmbedding)
+            if not (is_head or is_linear(layer)):
+                continue
+            taken = plan.linear(name if is_head else layer.prefix, _scheme(layer))
+            if taken.is_ours and is_unquantized(layer):
+                if is_head:  # on a copy, since a tied head is the embedding itself
+                    owner.lm_head = layer = copy.copy(layer)
+                    layer._parameters = dict(layer._parameters)
+                layer.quant_method = PackedMethod()
+                layer.quant_method.install(layer, pack_fp16(layer.weight.data, in_place=True))
+            layer.routes_taken = {"linear": taken}
 
 
 @register_weight_loader_v2_supported_method

@@ -6,6 +6,7 @@ import sys
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 
+from inference_patches.hosts.vllm import patches
 from inference_patches.ops import truncation
 from inference_patches.ops.truncation import PerRow
 
@@ -27,4 +28,4 @@ def install(device: torch.device) -> None:
 
     for name, module in list(sys.modules.items()):  # each sampler has imported the name
         if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is hosts:
-            vars(module)["apply_top_k_top_p"] = truncate
+            patches.replace(module, "apply_top_k_top_p", truncate, __name__)

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from inference_patches.errors import CheckpointError
+from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.loading.quantization import PackedConfig
 
 # Scales of activations and of the KV cache are optional, and our methods check their own parts.
@@ -23,9 +24,8 @@ def _refuse_unused_tensor(record: logging.LogRecord) -> bool:
 
 
 def install() -> None:
-    load_weights = DefaultModelLoader.load_weights
-
-    def load_completely(loader: Any, model: Any, model_config: Any) -> None:
+    @patches.wrap(DefaultModelLoader, "load_weights")
+    def load_completely(load_weights: Any, loader: Any, model: Any, model_config: Any) -> None:
         layers = [layer for layer in model.modules() if hasattr(layer, "quant_config")]
         if not any(isinstance(layer.quant_config, PackedConfig) for layer in layers):
             load_weights(loader, model, model_config)
@@ -50,5 +50,3 @@ def install() -> None:
         finally:
             del model.load_weights
             host_logger.removeFilter(_refuse_unused_tensor)
-
-    DefaultModelLoader.load_weights = load_completely

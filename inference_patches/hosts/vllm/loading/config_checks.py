@@ -1,4 +1,4 @@
-"""Checks a checkpoint before vLLM reads it, and mends what vLLM concludes from its config."""
+"""Checks a checkpoint before vLLM reads it, and corrects what vLLM concludes from its config."""
 
 import contextlib
 from typing import Any
@@ -18,7 +18,7 @@ def check_before_loading() -> None:
 
     @patches.wrap(arg_utils.EngineArgs, "create_engine_config")
     def checking(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen = selection.of_arguments(arguments)
+        chosen = selection.of_options(arguments.model, vars(arguments))
         machine.admit_speculation(arguments.speculative_config)
         if files.is_readable(arguments.model):
             # vLLM knows more sources, and the loaders check each tensor again.

@@ -40,20 +40,14 @@ class PackedConfig:
         made.layout = Layout(declared, {})
         return made
 
-    def _stored_modules(self, layout: Layout, prefix: str) -> list[str]:
-        parent, dot, leaf = prefix.rpartition(".")
-        if layout.holds(prefix):  # some models are stored fused
-            return [prefix]
-        parts = (names.FUSED | self.packed_modules_mapping).get(leaf, [leaf])
-        return [parent + dot + part for part in parts]
-
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         host: Any = super()
         if not self.layout or not isinstance(layer, LinearBase | ParallelLMHead):
             return host.get_quant_method(layer, prefix)
 
         is_head = isinstance(layer, ParallelLMHead)
-        modules = self._stored_modules(self.layout, prefix or "lm_head")
+        fused = names.FUSED | self.packed_modules_mapping
+        modules = self.layout.stored_modules(prefix or "lm_head", fused)
         model = get_current_vllm_config().model_config.hf_config
         is_tied = is_head and getattr(model, "tie_word_embeddings", False)
         scheme = None if is_tied else self.layout.shared_scheme(modules)

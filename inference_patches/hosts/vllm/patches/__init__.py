@@ -1,8 +1,9 @@
 """The one way in which we change vLLM's own code: checked, once, and on record."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from inference_patches.errors import SetupError
@@ -29,6 +30,18 @@ def replace(owner: Any, name: str, value: Any, author: str) -> None:
         setattr(owner, name, value)
 
 
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any, author: str) -> Iterator[None]:
+    """Only within the `with` block."""
+    _is_new(owner, name, author)
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a function that is called instead, with the original as its first argument."""
 
@@ -38,7 +51,7 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., 
             is_marked = isinstance(stored, staticmethod | classmethod)
             original = stored.__func__ if is_marked else stored
 
-            @functools.wraps(original)
+            @functools.wraps(original, updated=())
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 return ours(original, *args, **kwargs)
 

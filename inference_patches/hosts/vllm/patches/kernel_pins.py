@@ -3,7 +3,8 @@
 import importlib
 from typing import Any
 
-from inference_patches.hosts.vllm import machine, release
+from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm.releases import adapter
 
 # Module and kernel of GDN prefill, to its block sizes and warps. Autotuning compiles 100 variants
 # for sm_70, which takes minutes. docs/design/architecture.md says how these were chosen.
@@ -21,7 +22,7 @@ def pin_gdn_prefill() -> None:
     import triton
 
     for (module, name), (blocks, warps) in VOLTA_PREFILL_CONFIGS.items():
-        kernels = importlib.import_module(f"{release.place('GDN kernels')}.{module}")
+        kernels = importlib.import_module(f".{module}", adapter().gdn_kernels().__name__)
         autotuner = getattr(kernels, name).fn  # inside its heuristics
         autotuner.configs = [triton.Config(blocks, num_warps=warps, num_stages=1)]
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.distributed import TCPStore
 
+from inference_patches.hosts.vllm import patches
+
 
 def _store(*args: Any, **options: Any) -> TCPStore:
     if options.get("is_master") and options.get("host_name") == "127.0.0.1":
@@ -15,4 +17,5 @@ def _store(*args: Any, **options: Any) -> TCPStore:
 
 def confine_rendezvous() -> None:
     """torch's store has no authentication, and listens everywhere whatever address it is given."""
-    vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _store
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    patches.replace(rendezvous, "TCPStore", _store, __name__)

@@ -1,37 +1,35 @@
-"""Which decoders our layer can stand for. It takes all the layers of a model or none."""
+"""Whether loaded layers are built as those that our layer stands for. The plan checks the sizes."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.model_executor.models import qwen3_next
 
-from inference_patches.hosts.vllm import release
 from inference_patches.hosts.vllm.layers.attention import VoltaAttention
 from inference_patches.hosts.vllm.layers.decoder.mixers import rotary_layer
-from inference_patches.hosts.vllm.layers.linear import is_packed, is_unquantized
-from inference_patches.ops import gated_product, rotary, stream_norm
+from inference_patches.hosts.vllm.layers.linear import is_linear, is_packed, is_unquantized
+from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.ops import rotary
+from inference_patches.plan.routes import FOREIGN_LAYERS
 
 
-def layers_of(module: torch.nn.Module) -> list[Any]:
+def layers_of(module: Any) -> list[Any]:
     """Those of this pipeline stage, if the module is a stack of the layers that we know."""
-    known = release.find("decoder layer").forward
+    known = adapter().decoder_layer().forward
     stack = getattr(module, "layers", None)
     layers = stack if isinstance(stack, torch.nn.ModuleList) else ()
     return [layer for layer in layers if type(layer).forward is known]
 
 
+def stack_of(model: torch.nn.Module) -> Any:
+    return next(filter(layers_of, model.modules()), None)
+
+
 def is_gemmas(norm: torch.nn.Module) -> bool:
-    return type(norm) in (GemmaRMSNorm, release.find("decoder norm"))
-
-
-def linears_of(module: torch.nn.Module) -> list[Any]:
-    # vLLM builds a GDN layer's convolution as a linear, but never runs it as one.
-    found = (linear for linear in module.modules() if isinstance(linear, LinearBase))
-    return [linear for linear in found if not linear.prefix.endswith(".conv1d")]
+    return type(norm) in (GemmaRMSNorm, adapter().decoder_norm())
 
 
 def attention_refusal(block: Any) -> str | None:
@@ -49,25 +47,18 @@ def attention_refusal(block: Any) -> str | None:
 def _refusals(layer: Any) -> Iterator[str | None]:
     if type(layer.mlp) is not qwen3_next.Qwen3NextMLP:
         yield "its MLP is a mixture of experts"
-    if layer.mlp.down_proj.input_size_per_partition % gated_product.UNIT:
-        yield f"a rank's MLP is not a multiple of {gated_product.UNIT} wide"
     if layer.layer_scale:
         yield "it scales its blocks' outputs"
-    for norm in (layer.input_layernorm, layer.post_attention_layernorm):
-        yield (
-            stream_norm.weight_refusal(norm.weight)
-            if is_gemmas(norm)
-            else "its norms are not Gemma's"
-        )
-    if layer.layer_type == "linear_attention":
-        block = layer.linear_attn
-        yield block.layout_refusal() or block.core_refusal() or block.norm_refusal()
-    else:
+    if not (is_gemmas(layer.input_layernorm) and is_gemmas(layer.post_attention_layernorm)):
+        yield "its norms are not Gemma's"
+    if layer.layer_type != "linear_attention":
         yield attention_refusal(layer.self_attn)
 
 
-def refusal(stack: torch.nn.Module) -> str | None:
-    for linear in linears_of(stack):
+def refusal(model: torch.nn.Module) -> str | None:
+    if (stack := stack_of(model)) is None:
+        return FOREIGN_LAYERS
+    for linear in filter(is_linear, stack.modules()):
         if linear.bias is not None or not (is_packed(linear) or is_unquantized(linear)):
             return "a linear has a bias, or a format of the host's"
     reasons = (reason for layer in layers_of(stack) for reason in _refusals(layer))

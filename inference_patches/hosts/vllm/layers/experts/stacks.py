@@ -14,7 +14,7 @@ from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.hosts.vllm.layers.linear import DUMMY_DIVISOR
 from inference_patches.ops import moe
 
-PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by vLLM 0.19's names
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by vLLM 0.19's names
 _STACKS = {"gate_proj": "w13", "up_proj": "w13", "down_proj": "w2"}
 
 
@@ -43,7 +43,7 @@ class ExpertStacks(torch.nn.Module):
         def load(
             _: Any, tensor: torch.Tensor, name: str, shard_id: str, expert_id: int, **__: Any
         ) -> bool:
-            self._load(expert_id, PROJECTIONS[shard_id], part, tensor)
+            self._load(expert_id, _PROJECTIONS[shard_id], part, tensor)
             return True
 
         parameter: Any = torch.nn.Parameter(data, requires_grad=False)

@@ -8,10 +8,11 @@ from openai.types.responses import ResponseFailedEvent
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from inference_patches.hosts.vllm import patches, release
+from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.patches import overflow
+from inference_patches.hosts.vllm.releases import adapter
 
-GenerationError: Any = release.find("generation error")
+GenerationError: Any = adapter().generation_error()
 
 
 async def _raising_at_overflow(generate: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:

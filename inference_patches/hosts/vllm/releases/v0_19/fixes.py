@@ -1,20 +1,16 @@
-"""Mends of vLLM that a V100's owner would otherwise run into."""
+"""Fixes for faults of vLLM 0.19 that a V100's owner would otherwise run into."""
 
-import functools
 import os
 import re
-import sys
 from typing import Any
 
 import torch
 
-from inference_patches.hosts.vllm import release
+from inference_patches.hosts.vllm import patches
 
-_CLOSING_SECONDS = 5
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
-@functools.cache
 def allow_one_sequence() -> None:
     """Let a hybrid model start with --max-num-seqs 1 on Triton attention.
 
@@ -23,16 +19,14 @@ def allow_one_sequence() -> None:
     """
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    update_layout = GPUModelRunner._update_hybrid_attention_mamba_layout
-
-    def unless_ambiguous(runner: GPUModelRunner, caches: dict[str, Any]) -> None:
+    @patches.wrap(GPUModelRunner, "_update_hybrid_attention_mamba_layout")
+    def unless_ambiguous(
+        update_layout: Any, runner: GPUModelRunner, caches: dict[str, Any]
+    ) -> None:
         if not any(isinstance(c, torch.Tensor) and c.shape[:2] == (2, 2) for c in caches.values()):
             update_layout(runner, caches)
 
-    GPUModelRunner._update_hybrid_attention_mamba_layout = unless_ambiguous
 
-
-@functools.cache
 def capture_the_largest_batch() -> None:
     """Give every batch up to --max-num-seqs a full graph, unless the user chose the sizes.
 
@@ -41,9 +35,8 @@ def capture_the_largest_batch() -> None:
     """
     from vllm.config import VllmConfig
 
-    set_sizes = VllmConfig._set_cudagraph_sizes
-
-    def with_the_largest(config: VllmConfig) -> None:
+    @patches.wrap(VllmConfig, "_set_cudagraph_sizes")
+    def with_the_largest(set_sizes: Any, config: VllmConfig) -> None:
         compilation = config.compilation_config
         is_chosen = compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size
         set_sizes(config)
@@ -53,10 +46,7 @@ def capture_the_largest_batch() -> None:
             compilation.cudagraph_capture_sizes = sorted({*sizes, largest})
             compilation.max_cudagraph_capture_size = max(largest, *sizes)
 
-    VllmConfig._set_cudagraph_sizes = with_the_largest
 
-
-@functools.cache
 def allow_expandable_segments() -> None:
     """vLLM's all-reduce shares a graph's own tensors over IPC, which that allocator forbids.
 
@@ -66,54 +56,30 @@ def allow_expandable_segments() -> None:
 
     settings = " ".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
     if re.search(r"expandable_segments\s*:\s*True", settings):
-        reduce = CustomAllreduce.all_reduce
-        CustomAllreduce.all_reduce = lambda self, x, **options: reduce(
-            self, x, **options | {"registered": False}
-        )
+
+        @patches.wrap(CustomAllreduce, "all_reduce")
+        def from_a_copy(reduce: Any, *args: Any, **options: Any) -> Any:
+            return reduce(*args, **options | {"registered": False})
 
 
-@functools.cache
 def stop_while_starting() -> None:
     """vLLM swallows a SIGTERM that comes while its engine loads, and goes on to serve."""
     from vllm.v1.engine import utils
 
-    wait = utils.wait_for_engine_startup
-
-    def until_stopped(*args: Any, **kwargs: Any) -> None:
+    @patches.wrap(utils, "wait_for_engine_startup")
+    def until_stopped(wait: Any, *args: Any, **kwargs: Any) -> None:
         try:
             wait(*args, **kwargs)
         except KeyboardInterrupt:  # which is what its handler makes of SIGTERM too
             raise SystemExit("Stopped while starting.") from None
 
-    utils.wait_for_engine_startup = until_stopped
 
-
-@functools.cache
-def stop_with_streams_open() -> None:
-    """Told to stop, vLLM may wait for ever on a stream whose engine is gone."""
-    launcher: Any = sys.modules.get(release.place("launcher"))
-    if launcher is None:  # not the API server's process
-        return
-    watch = launcher.watchdog_loop
-
-    def with_a_limit(server: Any, engine: Any) -> Any:
-        draining = engine.vllm_config.shutdown_timeout
-        server.config.timeout_graceful_shutdown = draining + _CLOSING_SECONDS
-        return watch(server, engine)
-
-    launcher.watchdog_loop = with_a_limit
-
-
-@functools.cache
 def keep_the_prompts_states() -> None:
     """A draft's graphs reuse the memory from which vLLM later takes `prompt_logprobs`."""
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    sample = GPUModelRunner.sample_tokens
-
-    def from_a_copy(runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
+    @patches.wrap(GPUModelRunner, "sample_tokens")
+    def from_a_copy(sample: Any, runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
         if runner.num_prompt_logprobs and (step := runner.execute_model_state) is not None:
             runner.execute_model_state = step._replace(hidden_states=step.hidden_states.clone())
         return sample(runner, *args, **kwargs)
-
-    GPUModelRunner.sample_tokens = from_a_copy

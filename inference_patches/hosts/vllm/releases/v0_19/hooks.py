@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import fp16_routes, machine, patches
+from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.layers import decoder
 from inference_patches.hosts.vllm.patches import api, kernel_pins
 from inference_patches.hosts.vllm.releases.v0_19 import fixes
+from inference_patches.plan import Cards, Plan
 
 
 def register(routes: Routes) -> None:
     fixes.capture_the_largest_batch()
     fixes.stop_while_starting()
-    fp16_routes.register(routes)
     if api.is_this_process():
         from inference_patches.hosts.vllm.releases.v0_19 import request_schemas
 
@@ -45,25 +45,20 @@ def _watch_logits() -> None:
     overflow.mark_outputs(GPUModelRunner)
 
 
-def before_load(routes: Routes, vllm_config: Any) -> None:
-    # Only in a worker: importing vLLM's GDN kernels initialises CUDA.
+def before_load(plan: Plan, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
-    from inference_patches.hosts.vllm.layers import gdn, gdn_backend
+    from inference_patches.hosts.vllm.layers.gdn import register as register_gdn
     from inference_patches.hosts.vllm.patches import peer_guard
+    from inference_patches.hosts.vllm.releases.v0_19 import gdn
 
-    gdn.register(gdn.WritingGatedDeltaNet)
-    fp16_routes.before_load(routes)
+    register_gdn(gdn.WritingGatedDeltaNet)
     _watch_logits()
     kernel_pins.pin(vllm_config)
     fixes.allow_one_sequence()
     if vllm_config.speculative_config:
-        gdn_backend.follow_speculation()
+        gdn.follow_speculation()
         fixes.keep_the_prompts_states()
-    if vllm_config.parallel_config.tensor_parallel_size > 1 and machine.has_gpu():
+    if plan.server.ranks > 1 and plan.server.cards is not Cards.NONE:
         fixes.allow_expandable_segments()
         peer_guard.guard(Worker)
-
-
-def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
-    fp16_routes.after_load(model, routes, vllm_config)

@@ -8,18 +8,17 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.patches import peer_guard
 from inference_patches.ops import all_reduce
+from inference_patches.plan import Plan
 
 
 def accept_older_nccl() -> None:
     """Torch 2.10's lacks two calls for sleep mode, for which vLLM would silently drop all of it."""
-    NCCLLibrary.exported_functions = [
-        function
-        for function in NCCLLibrary.exported_functions
-        if function.name not in ("ncclCommSuspend", "ncclCommResume")
-    ]
+    lacking = "ncclCommSuspend", "ncclCommResume"
+    kept = [function for function in NCCLLibrary.exported_functions if function.name not in lacking]
+    patches.replace(NCCLLibrary, "exported_functions", kept, __name__)
 
 
 class VoltaCommunicator(CudaCommunicator):
@@ -41,15 +40,10 @@ class VoltaCommunicator(CudaCommunicator):
         return super().all_reduce(input_)
 
 
-def open_for(model: torch.nn.Module) -> None:
-    if get_tp_group().world_size == 1:
+def after_load(model: torch.nn.Module, plan: Plan) -> None:
+    if not plan.replaces_small_collectives:
         return
     for module in model.modules():
         if isinstance(module, VocabParallelEmbedding):
             module.use_fused_embedding = False  # a compiled operator
-    route = "host (a CPU has no peer memory)"
-    if machine.has_gpu():
-        all_reduce.prepare(torch.device("cuda", torch.cuda.current_device()))
-        channel = peer_guard.tensor_parallel_channel()
-        route = f"host ({channel})" if isinstance(channel, str) else "peer memory"
-    vars(model)["routes_taken"] = {"small collectives": route}
+    vars(model).setdefault("routes_taken", {})["small collectives"] = plan.peer_memory

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 _IMPORTED_REGARDLESS = ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C")
-# The first host's packages, which the environment borrows, lack these or have other releases.
+# vLLM 0.19.1's packages, which the environment borrows, lack these or have other releases.
 _ABSENT = (
     *("vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa3_C", "vllm.cumem_allocator"),
     *("flashinfer", "cutlass", "quack", "torchcodec", "torchcodec.decoders"),

@@ -1,6 +1,5 @@
 """The GDN layer and its backend, as vLLM 0.35 calls them."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from vllm.model_executor.warmup import kernel_warmup
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
 
 from inference_patches.envs import Routes
+from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.layers import gdn, gdn_backend
 
 
@@ -54,10 +54,11 @@ class ReturningGatedDeltaNet(gdn.RoutedGatedDeltaNet):
         super().__init__(*args, **kwargs)
         self._fused_gdn_gated_rms_norm = None  # it would bypass the norm's module
 
-    def core_refusal(self) -> str | None:
+    def findings(self) -> dict[str, str | None]:
+        found = super().findings()
         if self.beta_scale != 1 or self.use_replayssm:
-            return "beta is scaled, or ReplaySSM is on"
-        return super().core_refusal()
+            found["GDN recurrence"] = "beta is scaled, or ReplaySSM is on"
+        return found
 
     def get_cache_checkpoint_alignment(self) -> Any:
         """Our recurrence leaves a state at the end of a step alone."""
@@ -70,18 +71,15 @@ class ReturningGatedDeltaNet(gdn.RoutedGatedDeltaNet):
         self._forward_core(*tensors)
 
 
-@functools.cache
+def _with_our_builder(extras: Any, metadata: Any, attn_metadata_builder: Any, num_reqs: int) -> Any:
+    if isinstance(attn_metadata_builder, SpeculatingBuilder):
+        return {"speculation": metadata}
+    return extras(metadata, attn_metadata_builder, num_reqs)
+
+
 def register(routes: Routes) -> None:
     gdn.register(ReturningGatedDeltaNet)
     # It expects vLLM's own norm. The kernels that remain compile in the warm-up steps.
-    kernel_warmup.qwen_triton_warmup = lambda *_: None
-    if not routes.attention:
-        return
-    extras = MambaHybridAttnMetadata.get_extra_attn_kwargs
-
-    def with_ours(metadata: Any, attn_metadata_builder: Any, num_reqs: int) -> Any:
-        if isinstance(attn_metadata_builder, SpeculatingBuilder):
-            return {"speculation": metadata}
-        return extras(metadata, attn_metadata_builder, num_reqs)
-
-    MambaHybridAttnMetadata.get_extra_attn_kwargs = with_ours
+    patches.replace(kernel_warmup, "qwen_triton_warmup", lambda *_: None, __name__)
+    if routes.attention:
+        patches.wrap(MambaHybridAttnMetadata, "get_extra_attn_kwargs")(_with_our_builder)

@@ -2,21 +2,38 @@
 
 import functools
 import logging
-from typing import Any
+import sys
+from typing import Any, cast
 
 import torch
 
-from inference_patches.envs import QUANT_LINEAR, Routes
+from inference_patches.envs import Routes
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import FIRST_VERSION, fp16_routes, patches
+from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.layers import hyper_connection
 from inference_patches.hosts.vllm.patches import api
+from inference_patches.plan import Plan, refusals
+from inference_patches.releases import V0_19, V0_35
 
 _CAST_TO_FP16 = "torch.bfloat16 into parameter with dtype torch.float16"
 
 
+def _name_the_way_out(serve: Any, *args: Any) -> None:
+    try:
+        serve(*args)
+    except Exception as error:
+        note = (
+            f"This was {V0_35}. `inference-patches serve --vllm {V0_19.version} MODEL` serves on "
+            "the older release, which keeps vLLM's own kernels for a V100."
+        )
+        cast(Any, error).add_note(note)  # this release needs Python 3.11, which has it
+        raise
+
+
 def register(routes: Routes) -> None:
-    fp16_routes.register(routes)
+    command = sys.modules.get("vllm.entrypoints.cli.serve")
+    if command and not routes.hyper_connection:  # whose models the older release lacks
+        patches.wrap(command.ServeSubcommand, "cmd")(_name_the_way_out)
     if api.is_this_process():
         from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 
@@ -38,11 +55,7 @@ def _refuse_other_experts() -> None:
     @RoutedExperts.register_oot
     class RefusedExperts(RoutedExperts):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            raise SetupError(
-                "On a V100 this vLLM has no kernels for experts, and ours take those of Qwen's GDN "
-                f"models, with {QUANT_LINEAR.name}=1. For other 16-bit ones, use vLLM "
-                f"{FIRST_VERSION}."
-            )
+            raise SetupError(refusals.NO_EXPERTS)
 
 
 def _watch_logits() -> None:
@@ -77,69 +90,41 @@ def _keep_the_residual_in_fp32() -> None:
         return stream_norm.run(x, residual.float(), norm.weight.data, norm.variance_epsilon)
 
 
-def before_load(routes: Routes, vllm_config: Any) -> None:
+def before_load(plan: Plan, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
     from inference_patches.hosts.vllm.loading import shard_reading
     from inference_patches.hosts.vllm.patches import kernel_pins, peer_guard
 
     peer_guard.guard(Worker)
-    if routes.in_fp16:
+    if plan.server.flags.in_fp16:
         from inference_patches.hosts.vllm.releases.v0_35 import flash_next, gdn
 
-        gdn.register(routes)
+        gdn.register(plan.server.flags)
         kernel_pins.pin_gdn_prefill()
         _refuse_other_experts()
         _watch_logits()
         _keep_the_residual_in_fp32()
         shard_reading.install_for_drafts()
-        fp16_routes.before_load(routes)
-        flash_next.before_load(routes, vllm_config)
+        flash_next.before_load()
 
 
-def _server_refusal(vllm_config: Any) -> str | None:
-    import vllm.envs
-
-    if vllm_config.lora_config is not None:
-        return "LoRA is on"
-    if vllm.envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT wants one kernel for every batch size"
-    return None
-
-
-def _sharding_refusal(vllm_config: Any) -> str | None:
-    from vllm.models.qwen4_exp.common.hyperconnection import is_hc_sequence_parallel_enabled
-
-    if is_hc_sequence_parallel_enabled(vllm_config):
-        return "sequence parallelism gives the ranks different tokens"
-    if vllm_config.parallel_config.pipeline_parallel_size > 1:
-        return "a later pipeline stage would not learn of a lost rank"
-    return None
-
-
-def _route_hyper_connections(model: torch.nn.Module, vllm_config: Any) -> None:
+def _route_hyper_connections(model: torch.nn.Module, plan: Plan) -> None:
     """`GatedResidual` is in no registry: its instances are rerouted once they are loaded."""
-    from vllm.distributed import get_tp_group
     from vllm.models.qwen4_exp.nvidia.hyperconnection import GatedResidual
 
     from inference_patches.hosts.vllm.patches import peer_guard
 
     for module in model.modules():
         if type(module) is GatedResidual:
-            hyper_connection.route(
-                module,
-                _server_refusal(vllm_config),
-                get_tp_group().world_size,
-                lambda: _sharding_refusal(vllm_config) or peer_guard.tensor_parallel_channel(),
-            )
+            hyper_connection.route(module, plan.hyper_connections, peer_guard.open_channel())
 
 
-def after_load(model: torch.nn.Module, routes: Routes, vllm_config: Any) -> None:
-    if routes.in_fp16:
+def after_load(model: torch.nn.Module, plan: Plan) -> None:
+    if plan.server.flags.in_fp16:
         from inference_patches.hosts.vllm.releases.v0_35 import collectives, flash_next
 
-        collectives.open_for(model)
-        flash_next.after_load(model, routes)
-        fp16_routes.after_load(model, routes, vllm_config)
-    if routes.hyper_connection:
-        _route_hyper_connections(model, vllm_config)
+        collectives.after_load(model, plan)
+        flash_next.after_load(model, plan)
+    if plan.has_hyper_connections:
+        _route_hyper_connections(model, plan)

@@ -7,9 +7,8 @@ import torch
 from vllm.platforms.cuda import CudaPlatform
 
 from inference_patches import envs
-from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.hosts.vllm import FIRST_VERSION
-from inference_patches.hosts.vllm.release import UTILIZATION
+from inference_patches.errors import SetupError
+from inference_patches.releases import UTILIZATION, V0_35
 
 os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # our operators do not mark where to break
 for feature in ("USE_FLASHINFER_SAMPLER", "ALLREDUCE_USE_FLASHINFER", "ALLREDUCE_USE_SYMM_MEM"):
@@ -32,14 +31,9 @@ class VoltaPlatform(CudaPlatform):
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
         from inference_patches.hosts.vllm.loading.quantization import CONFIGS
+        from inference_patches.plan import refusals
 
-        if quant not in CONFIGS:
-            raise CheckpointError(
-                f"On a V100 this vLLM has no kernel for {quant}. Take an FP8 or NVFP4 checkpoint, "
-                f"or for GPTQ, vLLM {FIRST_VERSION}."
-            )
-        if not envs.requested_routes().linear:
-            raise SetupError(f"On a V100 this checkpoint needs {envs.QUANT_LINEAR.name}=1.")
+        refusals.check_quantization(quant, quant in CONFIGS, envs.requested_routes(), V0_35)
 
     @classmethod
     def is_arch_support_pdl(cls) -> bool:

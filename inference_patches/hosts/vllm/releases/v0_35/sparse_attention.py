@@ -16,6 +16,7 @@ from inference_patches.hosts.vllm.layers.attention import paged
 from inference_patches.hosts.vllm.layers.decoder import contract, mixers
 from inference_patches.ops import rotary, sparse_attention
 from inference_patches.ops.sparse_attention import HEADS, RING_WIDTH, SIZE, SPAN, Rows, Tokens
+from inference_patches.plan import Route
 
 
 class Indexer(torch.nn.Module):
@@ -89,7 +90,7 @@ class SparseAttention(Qwen3NextAttention):
         )
         self._require(rotary.refusal(self.index_rotary))
         sparse_attention.prepare(self.rotary.table.device)
-        self.routes_taken = {"sparse attention": "Volta"}
+        self.routes_taken = {"sparse attention": Route("Volta")}
 
     def forward(self, positions: torch.Tensor, hidden_states: torch.Tensor) -> Any:
         projected, _ = self.qkv_proj(hidden_states)

@@ -1,0 +1,161 @@
+"""A process that reads `vllm serve` command lines with vLLM's own parser.
+
+Each line of its input is a JSON request, and each line of its output the reply. It is a process of
+its own since importing vLLM fixes a platform, and since its caller may have another release.
+"""
+
+import argparse
+import dataclasses
+import enum
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+from inference_patches.hosts.vllm.releases import adapter
+
+_PLACEHOLDER = "MODEL"  # some of vLLM's ways work only after a model
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _check_values(options: dict[str, Any]) -> None:
+    """vLLM would find these faults a minute later, and end in a traceback."""
+    import pydantic
+    from vllm import config
+
+    sections = config.CacheConfig, config.ModelConfig, config.ParallelConfig, config.SchedulerConfig
+    limits = {n: f.metadata for each in sections for n, f in each.__pydantic_fields__.items()}
+    for name, value in options.items():
+        if type(value) not in (int, float):
+            continue
+        option = f"--{name.replace('_', '-')} {value}"
+        if name.endswith("_parallel_size") and value < 1:
+            _refuse(f"{option}: it must be 1 or more")
+        number: Any = Annotated[(float, pydantic.AllowInfNan(False), *limits.get(name, ()))]
+        try:
+            pydantic.TypeAdapter(number).validate_python(value)
+        except pydantic.ValidationError as error:
+            _refuse(f"{option}: {error.errors()[0]['msg'].lower()}")
+    if backend := options.get("attention_backend"):
+        try:
+            config.AttentionConfig.validate_backend_before(backend)
+        except (KeyError, ValueError):
+            _refuse(f"it has no attention backend {backend}. Drop the option: ours needs none")
+
+
+def _check_parsers(options: dict[str, Any]) -> None:
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    for name, plugin, manager in (
+        ("tool_call_parser", "tool_parser_plugin", ToolParserManager),
+        ("reasoning_parser", "reasoning_parser_plugin", ReasoningParserManager),
+    ):
+        known = manager.list_registered()
+        if options.get(name) and not options.get(plugin) and options[name] not in known:
+            _refuse(f"--{name.replace('_', '-')} {options[name]} is none of {', '.join(known)}")
+
+
+class Reader:
+    def __init__(self) -> None:
+        adapter().keep_out_what_cannot_load()
+        from vllm import platforms
+        from vllm.platforms.cpu import CpuPlatform
+
+        from inference_patches.hosts.vllm.patches import config_file, replace
+
+        replace(platforms, "_current_platform", CpuPlatform(), __name__)  # its defaults need one
+        from vllm.entrypoints.cli.serve import ServeSubcommand
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        class Parser(FlexibleArgumentParser):
+            error = staticmethod(_refuse)
+
+            def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+                parsed, unknown = super().parse_known_args(*args, **kwargs)
+                parsed.unknown = getattr(parsed, "unknown", []) + unknown
+                return parsed, []
+
+        config_file.install()
+        self._command, self._parser = ServeSubcommand(), Parser()
+        actions = self._command.subparser_init(self._parser.add_subparsers())._actions
+        self._defaults = {action.dest: action.default for action in actions}
+        for action in actions:  # so that a result holds just what was given
+            action.default = argparse.SUPPRESS
+
+    def _parse(self, words: Sequence[str]) -> dict[str, Any]:
+        options = vars(self._parser.parse_args(["serve", _PLACEHOLDER, *words]))
+        del options["model_tag"]
+        return options
+
+    def _with_config_read(self, words: list[str]) -> list[str]:
+        """vLLM accepts `--config=FILE` and abbreviations, and then does not read the file."""
+        if (path := self._parse(words).get("config")) is None:
+            return words
+        for at, word in enumerate(words):
+            name, equals, _ = word.partition("=")
+            if len(name) > 2 and "--config".startswith(name) and word != "--config":
+                return self._with_config_read(
+                    [*words[:at], "--config", path, *words[at + 2 - len(equals) :]]
+                )
+        _refuse("a --config file cannot name another")
+
+    def read(self, words: list[str]) -> dict[str, Any]:
+        """Takes the model out of the words, wherever it stands."""
+        words, model = self._with_config_read(words), None
+        options = self._parse(words)
+        if len(unknown := options["unknown"]) == 1 and not unknown[0].startswith("-"):
+            (model,) = unknown
+            shorter = (words[:at] + words[at + 1 :] for at, w in enumerate(words) if w == model)
+            words = next((rest for rest in shorter if self._means(rest, options)), words)
+            options = self._parse(words)
+        if unknown := options.pop("unknown"):
+            _refuse(f"it does not know {' '.join(unknown)}")
+        _check_values(options)
+        _check_parsers(options)
+        return {"model": model or options.get("model"), "words": words, "options": options}
+
+    def _means(self, words: list[str], options: dict[str, Any]) -> bool:
+        try:
+            return _as_json(self._parse(words)) == _as_json(options | {"unknown": []})
+        except ValueError:
+            return False
+
+    def validate(self, words: list[str]) -> dict[str, Any]:
+        """Of a whole line, since some options need others."""
+        self._command.validate(argparse.Namespace(**self._defaults | self._parse(words)))
+        return self.read(words)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return value.name if isinstance(value, enum.Enum) else str(value)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=_plain, skipkeys=True)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # vLLM logs there
+    reader = Reader()
+    for line in sys.stdin:
+        request = json.loads(line)
+        os.chdir(request["folder"])
+        try:
+            reply = (reader.validate if request["is_whole"] else reader.read)(request["words"])
+        except IndexError:
+            reply = {"error": "the last option has no value"}
+        except (Exception, SystemExit) as error:  # each type of option raises its own
+            reply = {"error": str(error) if isinstance(error, Exception) else "it asks for help"}
+        print(_as_json(reply), file=replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The plan for the model that a worker loads, from vLLM's own config."""
+
+from typing import Any
+
+import vllm.envs
+
+from inference_patches import envs
+from inference_patches.checkpoints import declaration
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.plan import Model, Plan, Server
+
+
+def _layout(quant_config: Any) -> Layout:
+    if quant_config is None:
+        return Layout(declaration.read(None), {})
+    ours: Layout | None = getattr(quant_config, "layout", None)
+    return ours or Layout(declaration.foreign(quant_config.get_name()), {})
+
+
+def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
+    """`model_config` is that of a draft, where it is one that loads."""
+    model_config = model_config or vllm_config.model_config
+    parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
+    offload, text = vllm_config.offload_config, model_config.hf_text_config
+    server = Server(
+        adapter().release,
+        envs.requested_routes(),
+        machine.cards(),
+        ranks=parallel.tensor_parallel_size,
+        stages=parallel.pipeline_parallel_size,
+        dtype=model_config.dtype,
+        cache_type=cache.cache_dtype,
+        convolution_type=cache.mamba_cache_dtype,
+        state_type=cache.mamba_ssm_cache_dtype,
+        attention_backend=getattr(vllm_config.attention_config.backend, "name", None),
+        speculation=getattr(vllm_config.speculative_config, "method", None),
+        has_lora=vllm_config.lora_config is not None,
+        offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+        spreads_experts=parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
+        spreads_tokens=adapter().spreads_tokens(vllm_config),
+        is_vllm_invariant=bool(vllm.envs.VLLM_BATCH_INVARIANT),
+    )
+    settings = vars(text) | {"model_type": text.model_type}
+    return Plan(Model(settings, _layout(vllm_config.quant_config)), server)

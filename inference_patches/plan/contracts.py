@@ -1,0 +1,106 @@
+"""Asks the operators' contracts about a model that is not loaded. Each gives a reason, or None."""
+
+from collections.abc import Mapping
+
+import torch
+
+from inference_patches.formats.schemes import Scheme
+from inference_patches.ops import attention, gated_norm, gated_product, gdn_core, moe, stream_norm
+from inference_patches.ops.hc import contract as hc
+from inference_patches.plan.facts import Heads, Model, Server
+
+CACHE_TYPES = {"auto": "FP16", "float16": "FP16", "fp8": "E4M3", "fp8_e4m3": "E4M3"}
+
+
+def first(reasons: Mapping[str, object]) -> str | None:
+    """The first reason whose condition holds."""
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _weight(server: Server, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=server.dtype, device="meta")
+
+
+def of_attention(heads: Heads, server: Server) -> str | None:
+    variants = {
+        "it has a sliding window": heads.is_windowed,
+        f"the cache is {heads.cache_type}": heads.cache_type not in CACHE_TYPES,
+    }
+    return (
+        heads.oddity
+        or first(variants)
+        or attention.refusal(server.dtype, heads.size, heads.kv_count)
+    )
+
+
+def of_gated_norm(model: Model, server: Server) -> str | None:
+    weight = _weight(server, model.text["linear_value_head_dim"])
+    return gated_norm.weight_refusal(weight, model.text.get("output_gate_type") or "silu")
+
+
+def of_recurrence(model: Model, server: Server) -> str | None:
+    text = model.text
+    if (activation := text.get("hidden_act", "silu")) not in ("silu", "swish"):
+        return f"the convolution's activation is {activation}, not SiLU"
+    convolution = getattr(torch, server.convolution_type, server.dtype)
+    typed = text.get("mamba_ssm_dtype") if server.state_type == "auto" else server.state_type
+    taps = _weight(server, 1, text.get("linear_conv_kernel_dim", 4))
+    return gdn_core.refusal(
+        gdn_core.Layer(taps, taps, taps),
+        (convolution, getattr(torch, str(typed), convolution)),
+        text["linear_key_head_dim"],
+        text["linear_value_head_dim"],
+    )
+
+
+def of_dense_layer(model: Model, server: Server) -> str | None:
+    """Its MLP and its norms."""
+    if model.has_gdn_experts:
+        return "its MLP is a mixture of experts"
+    if model.text["intermediate_size"] // server.ranks % gated_product.UNIT:
+        return f"a rank's MLP is not a multiple of {gated_product.UNIT} wide"
+    return stream_norm.weight_refusal(_weight(server, model.text["hidden_size"]))
+
+
+def of_experts(model: Model, server: Server, scheme: Scheme) -> str | None:
+    text, ranks = model.text, server.ranks
+    shared, width = text["shared_expert_intermediate_size"], text["moe_intermediate_size"]
+    variants = {
+        "the model is not float16": server.dtype != torch.float16,
+        "LoRA is on": server.has_lora,
+        "expert or data parallelism is on": server.spreads_experts,
+        "their activation is not SiLU": text.get("hidden_act", "silu") != "silu",
+        f"a rank's shared expert is not a multiple of {gated_product.UNIT} wide": (
+            shared <= 0 or shared % (ranks * gated_product.UNIT)
+        ),
+        f"{ranks} ranks would cut a group of {scheme.input_granule} {scheme.name} values": (
+            ranks > 1 and width % (ranks * scheme.input_granule)
+        ),
+    }
+    sizes = text["num_experts"], text["num_experts_per_tok"], text["hidden_size"]
+    return first(variants) or moe.size_refusal(*sizes, width // ranks)
+
+
+def _hyper_connection(model: Model, server: Server) -> hc.Weights:
+    width, lowrank = hc.STREAMS * model.text["hidden_size"], model.text["hc_lowrank"]
+    shapes = [width], [lowrank, width], [width, lowrank]
+    norm, down, up = (_weight(server, *shape) for shape in shapes)
+    return hc.Weights(norm, down, up, eps=0)
+
+
+def of_hyper_connections(model: Model, server: Server) -> str | None:
+    streams = model.text["hc_count"]
+    variants = {
+        f"the kernels take {hc.STREAMS} streams, not {streams}": streams != hc.STREAMS,
+        "LoRA is on": server.has_lora,
+        "VLLM_BATCH_INVARIANT wants one kernel for every batch size": server.is_vllm_invariant,
+    }
+    return first(variants) or hc.weight_refusal(_hyper_connection(model, server))
+
+
+def of_sharded_hyper_connections(model: Model, server: Server) -> str | None:
+    variants = {
+        "sequence parallelism gives the ranks different tokens": server.spreads_tokens,
+        "a later pipeline stage would not learn of a lost rank": server.stages > 1,
+    }
+    return hc.sharding_refusal(_hyper_connection(model, server), server.ranks) or first(variants)

@@ -1,0 +1,102 @@
+"""What a plan is made from. The doctor reads it from files, and a worker from vLLM's config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.envs import Routes
+from inference_patches.releases import Release
+
+
+class Cards(Enum):
+    NONE = auto()  # the references run, on a CPU
+    VOLTA = auto()
+    NEWER = auto()
+
+
+@dataclass(frozen=True)
+class Server:
+    release: Release
+    flags: Routes
+    cards: Cards
+    ranks: int = 1
+    stages: int = 1  # of the pipeline
+    dtype: torch.dtype = torch.float16
+    cache_type: str = "auto"  # these three as vLLM's options spell them
+    convolution_type: str = "auto"
+    state_type: str = "auto"
+    attention_backend: str | None = None
+    speculation: str | None = None  # its method
+    has_lora: bool = False
+    offloads_weights: bool = False
+    spreads_experts: bool = False  # by expert or data parallelism
+    spreads_tokens: bool = False  # by sequence parallelism
+    is_vllm_invariant: bool = False
+
+    @property
+    def has_newer_kernels(self) -> bool:
+        """Whether vLLM's kernels for Turing and later can run beside our routes."""
+        loads_libraries = self.release.has_volta_kernels or not self.flags.in_fp16
+        return self.cards is Cards.NEWER and loads_libraries
+
+
+class Heads(NamedTuple):
+    """Of one attention layer, on one rank."""
+
+    size: int
+    kv_count: int
+    cache_type: str
+    is_windowed: bool = False
+    oddity: str | None = None  # whatever else makes it more than causal attention
+
+
+@dataclass(frozen=True)
+class Model:
+    text: Mapping[str, Any]  # the text model's config
+    layout: Layout
+
+    @property
+    def has_gdn_layers(self) -> bool:
+        return "linear_num_key_heads" in self.text
+
+    @property
+    def has_hyper_connections(self) -> bool:
+        return "hc_count" in self.text
+
+    @property
+    def has_gdn_experts(self) -> bool:
+        return self.has_gdn_layers and bool(self.text.get("num_experts"))
+
+    @property
+    def interleaves_qkvz(self) -> bool:
+        """Qwen3-Next orders those rows by head, and no setting says so."""
+        return self.text.get("model_type") == "qwen3_next"
+
+    @property
+    def has_plain_gdn_stack(self) -> bool:
+        """Whether its layers are built as Qwen3.5's."""
+        return self.has_gdn_layers and not (self.has_hyper_connections or self.interleaves_qkvz)
+
+    @property
+    def layer_types(self) -> list[str]:
+        text, numbers = self.text, range(self.text.get("num_hidden_layers") or 0)
+        if listed := text.get("layer_types"):
+            return list(listed)
+        if self.has_gdn_layers:
+            every = text.get("full_attention_interval", 4)
+            return ["linear_attention" if (n + 1) % every else "full_attention" for n in numbers]
+        is_windowed = text.get("sliding_window") and text.get("use_sliding_window", True)
+        return ["sliding_attention" if is_windowed else "full_attention" for _ in numbers]
+
+    def heads(self, layer_type: str, server: Server) -> Heads:
+        text, count = self.text, self.text["num_attention_heads"]
+        return Heads(
+            text.get("head_dim") or text["hidden_size"] // count,
+            max(1, (text.get("num_key_value_heads") or count) // server.ranks),
+            server.cache_type,
+            layer_type == "sliding_attention",
+        )

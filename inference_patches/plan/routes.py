@@ -1,0 +1,283 @@
+"""The plan: which route each layer takes, and where that is not ours, why."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from inference_patches import envs
+from inference_patches.checkpoints import names
+from inference_patches.checkpoints.declaration import Declared
+from inference_patches.errors import SetupError
+from inference_patches.formats.schemes import UNQUANTIZED, Scheme
+from inference_patches.ops import gdn_projection
+from inference_patches.plan import contracts
+from inference_patches.plan.facts import Cards, Heads, Model, Server
+from inference_patches.runtime.ranks import peer_channel
+
+_FLAG_OFF = "its flag is off"
+FOREIGN_LAYERS = "its layers are not Qwen3.5's"
+
+
+class Route(NamedTuple):
+    name: str
+    reason: str | None = None  # why it is not the best one
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})" if self.reason else self.name
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name != "host"
+
+
+def _choose(best: str, reason: str | None, otherwise: str = "host") -> Route:
+    return Route(otherwise, reason) if reason else Route(best)
+
+
+class GdnPath(Enum):
+    APART = auto()  # each projection, the recurrence and the norm by itself
+    FUSED_PROJECTION = auto()  # the projections in one launch
+    FUSED_STEP = auto()  # and all the rest up to the output projection in a second
+
+
+class GdnRoutes(NamedTuple):
+    path: GdnPath
+    norm: Route
+    projection: Route
+    recurrence: Route
+    keeps_order: bool  # the norm gives a row the same bits in any batch
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A method raises where its layer has no route at all. Names are vLLM's or the files'.
+
+    `found` holds the refusals that no config foretells, by the kind of route: a link that drops
+    writes, or a loaded module that is not built as its family's are.
+    """
+
+    model: Model
+    server: Server
+    found: Mapping[str, str | None] = field(default_factory=dict)
+
+    def knowing(self, found: Mapping[str, str | None]) -> "Plan":
+        return replace(self, found={**self.found, **found})
+
+    @property
+    def is_packed(self) -> bool:
+        return self.server.flags.linear and self.model.layout.declaration.is_packed
+
+    def _format(self, layer: str) -> str | None:
+        """As it is packed while it loads."""
+        scheme = self.model.layout.layer_scheme(layer) if self.is_packed else None
+        return scheme.format if isinstance(scheme, Scheme) else None
+
+    def packs_beside_qkv(self, layer: str) -> bool:
+        """16-bit b and a follow a quantised qkv, so that both are ours, fused or not."""
+        parent, _, leaf = layer.rpartition(".")
+        return leaf == "in_proj_ba" and bool(self._format(f"{parent}.in_proj_qkvz"))
+
+    def _adopts(self, layer: str) -> bool:
+        """Whether a 16-bit linear runs on our kernels, so that its bits are not cuBLAS's."""
+        if names.is_vision(layer):
+            return False
+        if self.decoder.is_ours:
+            return bool(re.search(r"\blayers\.\d|(^|\.)(fc|lm_head)$", layer))
+        if shared := re.match(r"(.*)\.shared_expert\.", layer):
+            return self.has_experts and self.experts(shared[1]).is_ours
+        if self.model.has_hyper_connections and self.server.flags.in_fp16:
+            return bool(re.search(r"\.(linear|self)_attn\.|(^|\.)lm_head$", layer))
+        return self.packs_beside_qkv(layer)
+
+    def linear(self, layer: str, scheme: Declared | None) -> Route:
+        if scheme is None:
+            return _choose("fp16", None if self._adopts(layer) else "not quantised")
+        if not self.server.flags.linear:
+            return Route("host", _FLAG_OFF)
+        if isinstance(scheme, Scheme):
+            return Route(scheme.format)
+        return Route("host", "its own format" if self.model.layout.declaration.foreign else scheme)
+
+    def attention(self, heads: Heads) -> Route:
+        server, backend = self.server, self.server.attention_backend
+        reason = contracts.of_attention(heads, server)
+        if server.cards is Cards.NONE:  # which has only our reference, flag or not
+            if reason:
+                raise SetupError(f"The CPU reference has no such attention ({reason}): use a GPU.")
+        elif not server.flags.attention:
+            reason = _FLAG_OFF
+        elif backend not in (None, "TRITON_ATTN"):
+            reason = f"the backend is {backend}"
+        if reason and heads.cache_type.startswith("fp8") and not server.has_newer_kernels:
+            raise SetupError(
+                "On a V100 only our attention reads an FP8 KV cache, an E4M3 one, and here "
+                f"{reason}. Use --kv-cache-dtype auto."
+            )
+        return _choose(f"Volta with an {contracts.CACHE_TYPES.get(heads.cache_type)} cache", reason)
+
+    def _norm_refusal(self) -> str | None:
+        return self.found.get("gated norm") or contracts.of_gated_norm(self.model, self.server)
+
+    def _recurrence_refusal(self) -> str | None:
+        return self.found.get("GDN recurrence") or contracts.of_recurrence(self.model, self.server)
+
+    def _row_refusal(self) -> str | None:
+        if self.server.has_lora:
+            return "LoRA is on"
+        if self.model.interleaves_qkvz:
+            return "the rows are not ordered q, k, v, z"
+        return self.found.get("GDN projection")
+
+    def _projection_refusal(self, block: str) -> str | None:
+        layers = f"{block}.in_proj_qkvz", f"{block}.in_proj_ba"
+        qkvz, ba = (self.linear(layer, self.model.layout.layer_scheme(layer)) for layer in layers)
+        if not (qkvz.is_ours and ba.is_ours):
+            return self._row_refusal() or "the projections are not packed"
+        return self._row_refusal() or gdn_projection.format_refusal(qkvz.name, ba.name)
+
+    def gdn(self, block: str) -> GdnRoutes:
+        flags = self.server.flags
+        norm = _choose(
+            "one-pass",
+            self.found.get("gated norm")
+            or (self._norm_refusal() if flags.one_pass_norm else _FLAG_OFF),
+            "host" if self.found.get("gated norm") else "unfused",
+        )
+        projection = _choose(
+            "fused",
+            self._projection_refusal(block) if flags.fused_projection else _FLAG_OFF,
+            "unfused",
+        )
+        recurrence = _choose(
+            "Volta",
+            self._recurrence_refusal() if flags.attention else _FLAG_OFF,
+            "reference" if self.server.cards is Cards.NONE else "host",
+        )
+        keeps_order = self.decoder.is_ours or (flags.decoder and self._has_our_experts)
+        if projection.reason:
+            path = GdnPath.APART
+        elif flags.fused_decode and keeps_order and not (norm.reason or recurrence.reason):
+            path = GdnPath.FUSED_STEP
+        else:
+            path = GdnPath.FUSED_PROJECTION
+        return GdnRoutes(path, norm, projection, recurrence, keeps_order)
+
+    def _decoder_refusal(self) -> str | None:
+        model, server, flags = self.model, self.server, self.server.flags
+        if not model.has_plain_gdn_stack:
+            return FOREIGN_LAYERS
+        variants = {
+            f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}": not flags.decoder,
+            "LoRA is on": server.has_lora,
+            "weights are offloaded": server.offloads_weights,
+            "the checkpoint is not FP8 or NVFP4": not self.is_packed
+            and (model.layout.declaration.is_quantized or not flags.batch_invariant),
+        }
+        if reason := contracts.first(variants) or contracts.of_dense_layer(model, server):
+            return reason
+        if reason := self._row_refusal() or self._recurrence_refusal() or self._norm_refusal():
+            return reason
+        if not self.attention(model.heads("full_attention", server)).is_ours:
+            return "attention is the host's"
+        return self.found.get("decoder")
+
+    @cached_property
+    def decoder(self) -> Route:
+        """Of all the layers: ours stands for all of a model's, or for none."""
+        flags, reason = self.server.flags, self._decoder_refusal()
+        if reason and flags.batch_invariant:
+            flag = envs.BATCH_INVARIANT.name
+            raise SetupError(
+                f"{flag}=1 needs our decoder layers, and here {reason}. Unset the flag."
+            )
+        if reason:
+            return Route("host", reason)
+        mode = " and batch-invariant" if flags.batch_invariant else ""
+        return Route(f"fused{mode}") if flags.fused_decode else Route(f"unfused{mode}", _FLAG_OFF)
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether it has blocks of experts for which `experts` decides."""
+        return self.model.has_gdn_experts and self.server.flags.linear
+
+    @cached_property
+    def _has_our_experts(self) -> bool:
+        blocks = (f"model.layers.{number}.mlp" for number in range(len(self.model.layer_types)))
+        return self.has_experts and any(self.experts(block).is_ours for block in blocks)
+
+    def experts_scheme(self, block: str) -> Declared:
+        layout, stacked = self.model.layout, f"{block}.experts"
+        first = [f"{stacked}.0.{part}_proj" for part in ("gate", "up", "down")]
+        return layout.shared_scheme([stacked] if layout.holds(stacked) else first) or UNQUANTIZED
+
+    def experts(self, block: str) -> Route:
+        scheme, server = self.experts_scheme(block), self.server
+        vllm_can = server.release.has_volta_kernels
+        if isinstance(scheme, str):
+            reason = "they are not FP8 or NVFP4"
+        elif scheme is UNQUANTIZED and vllm_can:
+            reason = "not quantised"
+        elif refusal := contracts.of_experts(self.model, server, scheme):
+            reason, vllm_can = refusal, server.has_newer_kernels
+        else:
+            return Route(scheme.format)
+        if not vllm_can:
+            raise SetupError(f"On a V100 only our kernels run these experts, and here {reason}.")
+        return Route("host", reason)
+
+    def _peer_refusal(self) -> str | None:
+        if self.server.cards is Cards.NONE:
+            return "a CPU has no peer memory"
+        return peer_channel.size_refusal(self.server.ranks) or self.found.get("peer memory")
+
+    @property
+    def peer_memory(self) -> Route:
+        """Of a sum over several ranks."""
+        return _choose("peer memory", self._peer_refusal())
+
+    @property
+    def deferral_refusal(self) -> str | None:
+        """Why each block must sum its own output over the ranks, and not leave that to a norm."""
+        if self.server.stages > 1:
+            return "a pipeline stage hands on whole outputs"
+        if self.server.speculation in ("eagle3", "extract_hidden_states"):
+            return f"{self.server.speculation} reads the layers' outputs"
+        return None
+
+    @property
+    def all_reduce(self) -> Route:
+        """Of our decoder layers, on several ranks."""
+        name = "peer memory, with the norm" if self.server.flags.fused_decode else "peer memory"
+        return _choose(name, self.deferral_refusal or self._peer_refusal())
+
+    @property
+    def replaces_small_collectives(self) -> bool:
+        """vLLM's own are compiled."""
+        server = self.server
+        return server.ranks > 1 and server.flags.in_fp16 and not server.release.has_volta_kernels
+
+    @property
+    def has_hyper_connections(self) -> bool:
+        return self.model.has_hyper_connections and self.server.flags.hyper_connection
+
+    @property
+    def hyper_connections(self) -> Route:
+        model, server = self.model, self.server
+        if (reason := contracts.of_hyper_connections(model, server)) or server.ranks == 1:
+            return _choose("fused", reason)
+        reason = contracts.of_sharded_hyper_connections(model, server) or self._peer_refusal()
+        return _choose(f"fused, sharded over {server.ranks} ranks", reason, "fused, unsharded")
+
+    @property
+    def uses_peer_memory(self) -> bool:
+        if self.server.ranks == 1 or self._peer_refusal():
+            return False
+        return (
+            self.replaces_small_collectives
+            or self._has_our_experts
+            or (self.decoder.is_ours and self.all_reduce.is_ours)
+            or (self.has_hyper_connections and not self.hyper_connections.reason)
+        )

@@ -1,0 +1,111 @@
+"""A plan's routes, counted by kind of layer, as the route report counts those of a loaded model."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from inference_patches.checkpoints import names
+from inference_patches.plan.routes import GdnRoutes, Plan, Route
+
+Taken = tuple[str, Route]  # one layer's kind, and its route
+Table = dict[str, dict[str, int]]  # by kind and route
+
+_ORDER = (
+    *("linear", "small collectives", "decoder", "all-reduce"),
+    *("gated norm", "GDN projection", "GDN recurrence", "sparse attention", "attention"),
+    *("experts", "experts' sum", "hyper-connection"),
+)
+# Stored matrices that are no linear of their own in vLLM's model.
+_PARTS = re.compile(r"\.experts\b|block_inject_weight$|\.ple\.value_proj$")
+_ROUTER = re.compile(r"(.*\.mlp)\.(shared_expert_)?gate")
+
+
+def count(taken: Iterable[Taken], plan: Plan) -> Table:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for kind, route in taken:
+        counts[kind][str(route)] += 1
+    if plan.server.flags.hyper_connection and "hyper-connection" not in counts:
+        counts["hyper-connection"]["in this model"] = 0
+    return {kind: dict(sorted(counts[kind].items())) for kind in _ORDER if kind in counts}
+
+
+def describe(table: Table) -> str:
+    return " | ".join(
+        f"{kind}: " + ", ".join(f"{number} {route}" for route, number in routes.items())
+        for kind, routes in table.items()
+    )
+
+
+def of_gdn(routes: GdnRoutes) -> dict[str, Route]:
+    return {
+        "gated norm": routes.norm,
+        "GDN projection": routes.projection,
+        "GDN recurrence": routes.recurrence,
+    }
+
+
+def of_decoder_layer(plan: Plan) -> dict[str, Route]:
+    if plan.decoder.is_ours and plan.server.ranks > 1:
+        return {"decoder": plan.decoder, "all-reduce": plan.all_reduce}
+    return {"decoder": plan.decoder}
+
+
+def of_experts(plan: Plan, block: str) -> dict[str, Route]:
+    if (route := plan.experts(block)).is_ours and plan.server.ranks > 1:
+        return {"experts": route, "experts' sum": plan.peer_memory}
+    return {"experts": route}
+
+
+def _linears(plan: Plan, layers: list[str]) -> Iterator[Route]:
+    server = plan.server
+    for layer in layers:
+        router = _ROUTER.fullmatch(layer) if plan.has_experts else None
+        if _PARTS.search(layer) or (router and plan.experts(router[1]).is_ours):
+            continue
+        yield (route := plan.linear(layer, plan.model.layout.layer_scheme(layer)))
+        is_split = server.has_lora and server.release.splits_qkvz_for_lora
+        if is_split and layer.endswith("in_proj_qkvz"):
+            yield route
+
+
+def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) -> Iterator[Taken]:
+    model, server = plan.model, plan.server
+    yield from (("linear", route) for route in _linears(plan, linears))
+    if plan.replaces_small_collectives:
+        yield "small collectives", plan.peer_memory
+    if plan.has_hyper_connections:  # one before each block, and one after the last
+        yield from [("hyper-connection", plan.hyper_connections)] * (2 * len(layer_types) + 1)
+    if not server.flags.in_fp16:
+        return
+    for _ in range(len(layer_types) if model.has_plain_gdn_stack else 1):
+        yield from of_decoder_layer(plan).items()
+    for number, layer_type in enumerate(layer_types):
+        layer = f"{root}.layers.{number}"
+        if plan.has_experts:
+            yield from of_experts(plan, f"{layer}.mlp").items()
+        if layer_type == "linear_attention" and model.has_gdn_layers:
+            yield from of_gdn(plan.gdn(f"{layer}.linear_attn")).items()
+        elif "attention" in layer_type and "num_attention_heads" in model.text:
+            yield "attention", plan.attention(model.heads(layer_type, server))
+            if model.has_hyper_connections:
+                yield "sparse attention", Route("Volta")
+
+
+def _stored(plan: Plan, is_draft: bool, has_vision: bool) -> list[str]:
+    """With the head, which a draft has too, and a checkpoint with a tied one does not store."""
+    if not (stored := plan.model.layout.linears()):
+        return []
+    own = (layer for layer in stored if names.is_draft(layer) == is_draft)
+    loaded = (layer for layer in own if has_vision or not names.is_vision(layer))
+    return ["lm_head", *(layer for layer in loaded if names.bare(layer) != "lm_head")]
+
+
+def of_model(plan: Plan, has_vision: bool) -> Table:
+    return count(
+        _taken(plan, "model", plan.model.layer_types, _stored(plan, False, has_vision)), plan
+    )
+
+
+def of_draft(plan: Plan) -> Table:
+    layer_types = ["full_attention"] * plan.model.text.get("mtp_num_hidden_layers", 1)
+    return count(_taken(plan, "mtp", layer_types, _stored(plan, True, False)), plan)

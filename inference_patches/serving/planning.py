@@ -1,0 +1,57 @@
+"""The plan that a server will follow, from the checkpoint's files and the command line."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from inference_patches.checkpoints.files import Checkpoint
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.tensor_parallel import working_sizes
+from inference_patches.plan import Cards, Model, Plan, Server
+from inference_patches.releases import Release
+from inference_patches.runtime.devices import VOLTA
+from inference_patches.serving import arguments, launch
+from inference_patches.serving.arguments import Options
+
+_DTYPES = {"float": torch.float32, "float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def groups(given: Options) -> int:
+    """Of tensor-parallel ranks."""
+    return int(given.get("pipeline_parallel_size", 1) * given.get("data_parallel_size", 1))
+
+
+def ranks(checkpoint: Checkpoint, layout: Layout, given: Options, cards: int) -> int:
+    most = max(1, cards // groups(given))
+    sizes = (size for size in working_sizes(checkpoint.config, layout) if size.bit_count() == 1)
+    return int(given.get("tensor_parallel_size") or max(size for size in sizes if size <= most))
+
+
+def plan_of(
+    release: Release, checkpoint: Checkpoint, given: Options, gpus: Sequence[launch.Capability]
+) -> Plan:
+    text = checkpoint.text_config
+    is_tied = checkpoint.config.get("tie_word_embeddings")
+    headers = {n: h for n, h in checkpoint.headers.items() if not (is_tied and "lm_head." in n)}
+    model = Model(text, Layout(checkpoint.declaration, headers, text.get("num_hidden_layers") or 0))
+    server = Server(
+        release,
+        launch.routes(model.has_hyper_connections),
+        Cards.NONE if not gpus else Cards.VOLTA if min(gpus) <= VOLTA else Cards.NEWER,
+        ranks=given.get("tensor_parallel_size", 1),
+        stages=given.get("pipeline_parallel_size", 1),
+        dtype=_DTYPES.get(given.get("dtype", ""), torch.float16),
+        cache_type=given.get("kv_cache_dtype", "auto"),
+        convolution_type=given.get("mamba_cache_dtype", "auto"),
+        state_type=given.get("mamba_ssm_cache_dtype", "auto"),
+        attention_backend=arguments.attention_backend(given),
+        speculation=(given.get("speculative_config") or {}).get("method"),
+        has_lora=bool(given.get("enable_lora")),
+        offloads_weights=bool(given.get("cpu_offload_gb") or given.get("offload_group_size")),
+        spreads_experts=given.get("enable_expert_parallel")
+        or given.get("data_parallel_size", 1) > 1,
+        spreads_tokens=bool(given.get("enable_hc_sp")),
+        is_vllm_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
+    )
+    return Plan(model, server)
