@@ -80,7 +80,8 @@ def _model_reason(model: str, given: Options, gpus: Sequence[launch.Capability])
     checkpoint = files.read(model, given.get("revision"), chosen)
     if foreign := checkpoint.declaration.foreign:
         return f"the checkpoint is {foreign}"
-    if not (checkpoint.has_gdn_layers or _is_plain_decoder(checkpoint)):
+    is_qwens = str(checkpoint.config.get("model_type")).startswith("qwen")  # others' GDN differs
+    if not (is_qwens if checkpoint.has_gdn_layers else _is_plain_decoder(checkpoint)):
         return f"our routes do not cover this architecture on {V0_35}"
     if chosen.weights and not checkpoint.headers:
         return "the weights are not safetensors"

@@ -8,7 +8,7 @@ from inference_patches.runtime import devices
 from inference_patches.suites.decode.samples import norm_sample
 from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, roundings
-from tests.support.tensors import activations, poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 
 FORMATS = pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4", "fp16"])
 
@@ -79,6 +79,7 @@ def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch, 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4"])
 @pytest.mark.parametrize("tokens", [1, 5, 16, 17])
+@ON_KERNELS
 def test_the_gdn_projection_keeps_the_bits_of_a_norm_and_two_linears(device, format, tokens):
     x, norm = norm_sample(tokens, 2560, device)
     for ba_format in ("fp16", format):

@@ -9,7 +9,7 @@ from inference_patches.ops import gdn_core
 from inference_patches.suites.decode.samples import gdn_sample
 from inference_patches.suites.support import timing
 from tests.oracles.weights import roundings
-from tests.support.tensors import poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, poisoned, same_bits
 
 ROUTES = pytest.mark.parametrize("route", [gdn_core.step_into, gdn_core.unfused_step_into])
 STATE_TYPES = pytest.mark.parametrize("state_type", [torch.float32, torch.float16])
@@ -124,8 +124,9 @@ def test_the_chunks_of_a_prompt_change_no_bit(device):
 
 @STATE_TYPES
 @pytest.mark.parametrize("heads", [(4, 12), (2, 2), (1, 4)])
+@ON_KERNELS
 def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, heads):
-    counts = [1, 8, 0, 3, 5, 1] * (40 if device.type == "cuda" else 1)
+    counts = [1, 8, 0, 3, 5, 1] * 40
     fused = gdn_sample(counts, device, 7, heads, state_type)
     fused = with_batch(
         fused,

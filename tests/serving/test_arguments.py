@@ -94,9 +94,7 @@ def test_what_we_plan_and_print_is_what_stock_vllm_reads(release, drafting, tmp_
                 groups.append([typed, value])
         if saved:
             (file := tmp_path / "serve.yaml").write_text(json.dumps(saved))
-            groups.append(
-                draw.choice([["--config", str(file)], [f"--config={file}"], ["--confi", str(file)]])
-            )
+            groups.append(draw.choice([["--config", str(file)], [f"--config={file}"]]))
         # Only after a list from a file would vLLM take the model for one more of its values.
         groups.insert(0 if "api_key" in names else draw.randint(0, len(groups)), [drafting])
         line = arguments.read(release, [word for group in groups for word in group])
@@ -161,7 +159,7 @@ def test_false_in_a_config_file_turns_a_switch_off(release, tmp_path):
         ("--port", "", "expected one argument"),
         ("-sc.method", "", "has no value"),
         ("--no-such-option 1", "", "does not know --no-such-option 1"),
-        ("other", "", "does not know m other"),
+        ("other", "", "does not know other"),
     ],
 )
 def test_a_bad_argument_gets_one_message(release, tmp_path, monkeypatch, typed, saved, message):

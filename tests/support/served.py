@@ -83,8 +83,9 @@ class Server(server.Server):
 
 def as_v100s(ranks, caches):
     """The environment in which a server takes this GPU for V100s."""
+    paths = [STANDIN, STANDIN / "recording"] if "TORCH_RECORD" in os.environ else [STANDIN]
     return {
-        "PYTHONPATH": os.pathsep.join([str(STANDIN), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
         "STANDIN_RANKS": str(ranks),
         "VLLM_SM70_ANY_DEVICE": "0",
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",

@@ -1,4 +1,10 @@
+import pytest
 import torch
+
+# For a test that on a CPU would compare the reference with itself.
+ON_KERNELS = pytest.mark.parametrize(
+    "device", [pytest.param("cuda:0", marks=pytest.mark.gpu)], indirect=True
+)
 
 GUARD = 40
 

@@ -92,27 +92,21 @@ class Reader:
         del options["model_tag"]
         return options
 
-    def _with_config_read(self, words: list[str]) -> list[str]:
-        """vLLM accepts `--config=FILE` and abbreviations, and then does not read the file."""
-        if (path := self._parse(words).get("config")) is None:
-            return words
-        for at, word in enumerate(words):
-            name, equals, _ = word.partition("=")
-            if len(name) > 2 and "--config".startswith(name) and word != "--config":
-                return self._with_config_read(
-                    [*words[:at], "--config", path, *words[at + 2 - len(equals) :]]
-                )
-        _refuse("a --config file cannot name another")
-
-    def read(self, words: list[str]) -> dict[str, Any]:
+    def read(self, typed: list[str]) -> dict[str, Any]:
         """Takes the model out of the words, wherever it stands."""
-        words, model = self._with_config_read(words), None
+        # vLLM accepts --config=FILE, and then does not read the file.
+        split = (word.split("=", 1) if word.startswith("--config=") else [word] for word in typed)
+        words, model = [word for parts in split for word in parts], None
+        if words and not words[0].startswith("-"):
+            model, *words = words
         options = self._parse(words)
-        if len(unknown := options["unknown"]) == 1 and not unknown[0].startswith("-"):
+        if not model and len(unknown := options["unknown"]) == 1 and not unknown[0].startswith("-"):
             (model,) = unknown
             shorter = (words[:at] + words[at + 1 :] for at, w in enumerate(words) if w == model)
             words = next((rest for rest in shorter if self._means(rest, options)), words)
             options = self._parse(words)
+        if "config" in options:
+            _refuse("a --config file cannot name another")
         if unknown := options.pop("unknown"):
             _refuse(f"it does not know {' '.join(unknown)}")
         _check_values(options)
