@@ -111,6 +111,8 @@ def _log_peak_memory():
 def register():
     from vllm.platforms import current_platform
 
+    if not torch.cuda.device_count():  # as in the process that reads the arguments
+        return
     platform = type(current_platform)
     major, minor = torch.cuda.get_device_capability()
     if os.environ.get("STANDIN_AMPERE"):

@@ -20,7 +20,7 @@ class Recorder(TorchDispatchMode):
         key = "CUDA" if is_cuda else "CPU"
         if operator.namespace in WRITTEN_IN_PYTHON:
             with self:  # to see the operators inside
-                return operator._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+                return operator.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
         given = [argument.name for argument in operator._schema.arguments[: len(args)]]
         self.note(str(operator), key, *given, *kwargs)
         return operator(*args, **kwargs)
