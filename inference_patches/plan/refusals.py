@@ -1,5 +1,7 @@
 """What stops a start before any layer is built. `doctor` and the plugin both ask."""
 
+import torch
+
 from inference_patches import envs
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.plan.facts import Cards
@@ -44,6 +46,8 @@ def check_quantization(method: str, is_ours: bool, flags: envs.Routes, release: 
 
 def check(plan: Plan) -> None:
     model, server, flags = plan.model, plan.server, plan.server.flags
+    if plan.is_packed and server.dtype != torch.float16:
+        raise SetupError(f"The Volta linears take FP16, not {server.dtype}: use --dtype half.")
     if server.has_newer_kernels:
         return
     if model.has_hyper_connections and not flags.decoder:

@@ -168,6 +168,16 @@ def test_a_dense_model_speculates_on_our_decoder_and_reuses_a_prefix(checkpoint,
 
 
 @pytest.mark.full
+def test_two_pipeline_stages_agree_with_transformers(checkpoint, tmp_path):
+    with Server(
+        [*SERVE, str(checkpoint), "-pp=2", *ARGUMENTS], CARDLESS, tmp_path / "log"
+    ) as server:
+        reports = server.wait_until_ready().route_reports()
+        assert ["decoder: 2 fused" in report for report in reports] == [True] * 2
+        assert errors_of(server, checkpoint, (7, 70)) <= served.TOLERANCE
+
+
+@pytest.mark.full
 def test_a_model_of_another_family_gets_our_attention(tmp_path):
     folder = small_mistral(tmp_path / "model")
     with Server([*SERVE, str(folder), *ARGUMENTS], CARDLESS, tmp_path / "log") as server:

@@ -132,6 +132,13 @@ def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
 
 
 @pytest.mark.full
+def test_two_pipeline_stages_agree_with_transformers(checkpoint, oracle, tmp_path):
+    with start([*served.SERVE, checkpoint, "-pp=2", "--language-model-only"], tmp_path) as server:
+        assert ["decoder: 2 fused" in report for report in server.route_reports()] == [True] * 2
+        assert served.worst_distance(server, oracle) <= served.TOLERANCE
+
+
+@pytest.mark.full
 def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
     flags = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "1", "VLLM_SM70_ANY_DEVICE": "1"}
     folder = unquantized(checkpoint, tmp_path / "model")

@@ -177,6 +177,7 @@ def test_a_bad_argument_gets_one_message(release, tmp_path, monkeypatch, typed, 
         ("-tp 4 -pp 2", {}, "fault", "need 8 cards, and 4 are visible"),
         ("--attention-backend FLASH_ATTN", {}, "fault", "has no code for a V100"),
         ("--enable-log-outputs", {}, "fault", "requires --enable-log-requests"),
+        ("--dtype bfloat16", {}, "fault", "use --dtype half"),
         ("--api-key=", {}, "warning", "An API key is empty"),
         ("--vllm 0.19.1", {"HC_FUSED": "1"}, "fault", "HC_FUSED=1 needs vLLM 0.35.0"),
         (

@@ -10,6 +10,7 @@ import random
 import re
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -55,6 +56,15 @@ def needs(release):
     return pytest.mark.skipif(is_other, reason=f"needs {release}")
 
 
+def counted(*tables):
+    total = Counter()
+    for part in " | ".join(tables).split(" | "):
+        kind, routes = part.split(": ", 1)
+        for number, route in re.findall(r"(\d+) (.+?)(?:, (?=\d+ )|$)", routes):
+            total[kind, route] += int(number)
+    return total
+
+
 class Server(server.Server):
     """Once it is ready, its route reports are held to the doctor's table."""
 
@@ -76,7 +86,10 @@ class Server(server.Server):
         super().wait_until_ready()
         if not self.is_checked and (reports := self.route_reports()):
             taken = {" | ".join(report.split(" | ")[1:-1]) for report in reports}
-            assert taken == set(self._planned())
+            if "-pp=2" in self.command:  # each stage reports its own layers
+                assert counted(*taken) == counted(*self._planned())
+            else:
+                assert taken == set(self._planned())
             self.is_checked = True
         return self
 

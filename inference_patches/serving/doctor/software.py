@@ -54,7 +54,8 @@ def check_release(
         raise
     diagnosis.given = line.options
     diagnosis.note("host", "ok", str(chosen))
-    if any(key in (None, "", "None") for key in line.options.get("api_key", ["unset"]) or [None]):
+    keys = line.options.get("api_key", [])
+    if keys is None or {None, "", "None"} & set(keys):  # an empty line of a --config file is "None"
         diagnosis.note("arguments", "warning", "An API key is empty, so it guards nothing.")
     return line
 

@@ -19,8 +19,9 @@ class Recorder(TorchDispatchMode):
         is_cuda = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves((args, kwargs)))
         key = "CUDA" if is_cuda else "CPU"
         if operator.namespace in WRITTEN_IN_PYTHON:
+            backend = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
             with self:  # to see the operators inside
-                return operator.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
+                return operator.redispatch(backend, *args, **kwargs)
         given = [argument.name for argument in operator._schema.arguments[: len(args)]]
         self.note(str(operator), key, *given, *kwargs)
         return operator(*args, **kwargs)

@@ -145,8 +145,6 @@ class QuantizedMethod(PackedMethod):
         params_dtype: torch.dtype,
         **attributes: Any,
     ) -> None:
-        if params_dtype != torch.float16:
-            raise SetupError(f"The Volta linears take FP16, not {params_dtype}: use --dtype half.")
         self.shard_rows = output_partition_sizes
         # The first stored matrix may span several shards, as in_proj_qkv does.
         spanned = len(self.shard_rows) - len(self.stored_names)
