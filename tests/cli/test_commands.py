@@ -145,7 +145,8 @@ def test_verify_range_gives_the_oracles_peaks_and_names_the_first_overflow(
                     lambda _, x, out, own=own: own.extend((x[0].abs().max(), out.abs().max()))
                 )
     oracles.log_probabilities(model, tokens)
-    assert [float(row[1]) for row in rows[:4]] == pytest.approx(list(map(max, peaks)), abs=0.1)
+    expected = [max(own).item() for own in peaks]
+    assert [float(row[1]) for row in rows[:4]] == pytest.approx(expected, abs=0.1)
 
     monkeypatch.setattr(headroom, "_PROMPTS", [OVERFLOW])
     folder = with_an_overflow(checkpoint, tmp_path / "model")
