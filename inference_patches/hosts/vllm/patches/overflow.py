@@ -4,10 +4,8 @@ A worker copies each row's largest logit to the CPU, ahead of the sampled tokens
 there when they are. The scheduler ends the request, and the API server raises the error.
 """
 
-import contextlib
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,23 +42,12 @@ class _Step(NamedTuple):
 
 
 _steps: list[_Step] = []  # at most one, from the sampler to the end of `sample_tokens`
-_side_stream = functools.cache(torch.cuda.Stream)
 
 
-@contextlib.contextmanager
-def watching(
-    logits: torch.Tensor, requests: Sequence[str], starts: Sequence[int]
-) -> Iterator[None]:
-    """Around the sampler. It changes only a copy of FP16 logits, so both can run at once."""
-    side = _side_stream() if logits.is_cuda and logits.dtype == torch.float16 else None
-    if side is not None:
-        side.wait_stream(torch.cuda.current_stream())
-    with contextlib.nullcontext() if side is None else torch.cuda.stream(side):
-        largest = logits.amax(dim=-1).to("cpu", non_blocking=True)
+def watch(logits: torch.Tensor, requests: Sequence[str], starts: Sequence[int]) -> None:
+    """Before the sampler, which may change them."""
+    largest = logits.amax(dim=-1).to("cpu", non_blocking=True)
     _steps[:] = [_Step(list(requests), starts, largest)]
-    yield
-    if side is not None:
-        torch.cuda.current_stream().wait_stream(side)
 
 
 def mark_outputs(runner_class: Any) -> None:

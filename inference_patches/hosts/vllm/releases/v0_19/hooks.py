@@ -39,8 +39,8 @@ def _watch_logits() -> None:
     def watching(sample: Any, runner: Any, logits: torch.Tensor, speculation: Any) -> Any:
         drafts = speculation.num_draft_tokens if speculation else [0] * len(logits)
         starts = [0, *itertools.accumulate(1 + count for count in drafts)]
-        with overflow.watching(logits, runner.input_batch.req_ids, starts):
-            return sample(runner, logits, speculation)
+        overflow.watch(logits, runner.input_batch.req_ids, starts)
+        return sample(runner, logits, speculation)
 
     overflow.mark_outputs(GPUModelRunner)
 

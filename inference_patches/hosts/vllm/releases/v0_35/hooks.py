@@ -66,8 +66,8 @@ def _watch_logits() -> None:
     from inference_patches.hosts.vllm.patches import overflow
 
     def watching(sample: Any, sampler: Any, logits: torch.Tensor, batch: Any, *rest: Any) -> Any:
-        with overflow.watching(logits, batch.req_ids, batch.cu_num_logits_np.tolist()):
-            return sample(sampler, logits, batch, *rest)
+        overflow.watch(logits, batch.req_ids, batch.cu_num_logits_np.tolist())
+        return sample(sampler, logits, batch, *rest)
 
     for sampler_class in (Sampler, RejectionSampler):
         patches.wrap(sampler_class, "__call__")(watching)
