@@ -109,9 +109,6 @@ def _compare(checkpoint: Checkpoint, stored: Sizes, expected: Sizes, optional: s
 def check(checkpoint: Checkpoint, selection: Selection, stored: Sizes) -> None:
     """Builds the model even with no tensors to compare, which tries every value of the config."""
     try:
-        layers = checkpoint.text_config.get("num_hidden_layers")
-        if stored and isinstance(layers, int) and layers > len(stored):  # building might not end
-            raise ValueError(f"{layers} layers are more than there are tensors")
         model = empty_model(checkpoint.config)
     except Exception as error:  # a wrong value can end in any kind
         reason = " ".join(str(error).split())

@@ -121,6 +121,17 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     }
 
 
+def _require_few_enough_layers(checkpoint: Checkpoint) -> None:
+    """Whatever goes through them might not end."""
+    text = checkpoint.config.get("text_config")
+    layers = (text if isinstance(text, dict) else checkpoint.config).get("num_hidden_layers")
+    if checkpoint.headers and isinstance(layers, int) and layers > len(checkpoint.headers):
+        raise CheckpointError(
+            f"{checkpoint.folder / 'config.json'} lacks a value or has a wrong one ({layers} "
+            "layers are more than there are tensors). Download it again."
+        )
+
+
 def read(model: str, revision: str | None = None, selection: Selection | None = None) -> Checkpoint:
     """A folder, or a hub name, of which only the small files and the headers are fetched."""
     folder, selection = _folder(model, revision), selection or Selection()
@@ -145,6 +156,6 @@ def read(model: str, revision: str | None = None, selection: Selection | None = 
         headers = _headers_on_disk(folder, selection)
     else:
         headers = _headers_on_hub(model, revision)
-    return Checkpoint(
-        folder, config, declaration.read(_quantization_config(folder, config)), headers
-    )
+    declared = declaration.read(_quantization_config(folder, config))
+    _require_few_enough_layers(checkpoint := Checkpoint(folder, config, declared, headers))
+    return checkpoint

@@ -66,7 +66,8 @@ def main(folder):
             found[f"{rest[0]} {first}"].update(rest[1:])
         elif kind == "line":
             lines[first].add(int(rest[0]))
-        elif "None" not in rest:
+        # A `with` block's exit has the position of its last call.
+        elif "None" not in rest and not rest[2].endswith(".__exit__"):
             methods[first][int(rest[0]), int(rest[1])] = rest[2]
     for file in filter(lambda file: Path(file).is_file(), lines):
         for name, keywords in uses(file, lines[file], methods[file]):
