@@ -56,11 +56,22 @@ def of_experts(plan: Plan, block: str) -> dict[str, Route]:
     return {"experts": route}
 
 
+def _joins_qkv(plan: Plan, layer: str) -> bool:
+    """vLLM's own sparse attention runs the indexer's projection as rows of a qkv of its format."""
+    block, _, leaf = layer.partition(".indexer.")
+    if leaf != "index_qk_proj" or plan.server.flags.in_fp16 or plan.server.has_lora:
+        return False
+    return plan.model.layout.layer_scheme(layer) == plan.model.layout.layer_scheme(
+        f"{block}.qkv_proj"
+    )
+
+
 def _linears(plan: Plan, layers: list[str]) -> Iterator[Route]:
     server = plan.server
     for layer in layers:
         router = _ROUTER.fullmatch(layer) if plan.has_experts else None
-        if _PARTS.search(layer) or (router and plan.experts(router[1]).is_ours):
+        is_our_router = router and plan.experts(router[1]).is_ours
+        if _PARTS.search(layer) or is_our_router or _joins_qkv(plan, layer):
             continue
         yield (route := plan.linear(layer, plan.model.layout.layer_scheme(layer)))
         is_split = server.has_lora and server.release.splits_qkvz_for_lora
