@@ -128,6 +128,8 @@ def test_what_would_need_a_compiled_library_stops_the_start_with_the_cure(
         (folder / "config.json").write_text(json.dumps(config))
     flags = {f"VLLM_SM70_{flag}": "1", "VLLM_SM70_ANY_DEVICE": str(int(flag != "HC_FUSED"))}
     command = [str(PYTHON), "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *ARGUMENTS]
+    if model == "16-bit experts":
+        command.append("--load-format=dummy")
     with Server(command, CARDLESS | flags, tmp_path / "log") as server:
         assert server.process.wait(300) != 0
         assert re.search(cure, server.log()), server.log()
