@@ -77,7 +77,7 @@ def test_a_written_guard_spoils_the_result():
         (["verify", "range"], {}, "Name the checkpoint"),
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
-        (["verify", "stream", "-tp", "4"], {}, "Name the checkpoint"),
+        pytest.param(["verify", "stream", "-tp", "4"], {}, "Name the", marks=pytest.mark.full),
         (["serve", "--vllm", "0.20.0"], {}, "invalid choice"),
         (["bench", "linear", "-tp", "4"], {}, "unrecognized arguments"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),

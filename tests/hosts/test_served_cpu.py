@@ -65,6 +65,7 @@ def test_an_image_request_agrees_with_transformers(one_rank, oracle, checkpoint)
     assert served.image_distance(one_rank, oracle, checkpoint) <= served.TOLERANCE
 
 
+@pytest.mark.full
 def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, tmp_path):
     flags = {
         flag.name: "1"
@@ -77,6 +78,7 @@ def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, t
         assert listening_addresses(server) == {"127.0.0.1"}
 
 
+@pytest.mark.full
 def test_with_no_model_it_serves_the_demo_and_ctrl_c_leaves_nothing(tmp_path):
     command = [*served.SERVE, "--max-num-seqs", "1"]
     with start(command, tmp_path, {"XDG_CACHE_HOME": str(tmp_path)}) as server:

@@ -38,7 +38,7 @@ class LoseRankOne:
     def lose_rank_one(self):
         from inference_patches.hosts.vllm.patches import peer_guard
 
-        channel = peer_guard.tensor_parallel_channel()
+        channel = peer_guard.open_channel()
         if channel.rank == 1:
             channel.generations().add_(1000)  # no peer will recognise what it sends
             channel.set_patience(60)
