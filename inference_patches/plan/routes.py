@@ -118,6 +118,13 @@ class Plan:
             )
         return _choose(f"Volta with an {contracts.CACHE_TYPES.get(heads.cache_type)} cache", reason)
 
+    @property
+    def attention_refusal(self) -> str | None:
+        """Why some kind of the model's attention layers stays the host's."""
+        kinds = sorted(set(self.model.layer_types) - {"linear_attention"})
+        reasons = (self.attention(self.model.heads(kind, self.server)).reason for kind in kinds)
+        return next(filter(None, reasons), None)
+
     def _norm_refusal(self) -> str | None:
         return self.found.get("gated norm") or contracts.of_gated_norm(self.model, self.server)
 

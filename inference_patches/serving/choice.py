@@ -68,11 +68,8 @@ def _is_plain_decoder(checkpoint: files.Checkpoint) -> bool:
 def _plan_reason(plan: Plan) -> str | None:
     refusals.check(plan)
     table.of_model(plan, has_vision=False)
-    model, server = plan.model, plan.server
-    for layer_type in set(model.layer_types) - {"linear_attention"}:
-        if reason := plan.attention(model.heads(layer_type, server)).reason:
-            return f"attention stays vLLM's ({reason})"
-    return None
+    reason = plan.attention_refusal
+    return reason and f"attention stays vLLM's ({reason})"
 
 
 def _model_reason(model: str, given: Options, gpus: Sequence[launch.Capability]) -> str | None:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
+from inference_patches.checkpoints import audit
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.plan import Cards, Model, Plan, Server
 from inference_patches.releases import Release
@@ -31,10 +33,7 @@ def ranks(checkpoint: Checkpoint, layout: Layout, given: Options, cards: int) ->
 def plan_of(
     release: Release, checkpoint: Checkpoint, given: Options, gpus: Sequence[launch.Capability]
 ) -> Plan:
-    text = checkpoint.text_config
-    is_tied = checkpoint.config.get("tie_word_embeddings")
-    headers = {n: h for n, h in checkpoint.headers.items() if not (is_tied and "lm_head." in n)}
-    model = Model(text, Layout(checkpoint.declaration, headers, text.get("num_hidden_layers") or 0))
+    model = Model(checkpoint.text_config, audit.loaded_layout(checkpoint, Selection(draft=True)))
     server = Server(
         release,
         launch.routes(model.has_hyper_connections),

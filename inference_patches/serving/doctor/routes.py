@@ -47,12 +47,9 @@ def _layers(plan: Plan) -> list[dict[str, object]]:
 
 
 def _check_attention(diagnosis: Diagnosis, plan: Plan) -> None:
-    model, server = plan.model, plan.server
-    if not server.flags.attention or "num_attention_heads" not in model.text:
+    if not plan.server.flags.attention or "num_attention_heads" not in plan.model.text:
         return
-    kinds = sorted(set(model.layer_types) - {"linear_attention"})
-    reasons = (plan.attention(model.heads(kind, server)).reason for kind in kinds)
-    if reason := next(filter(None, reasons), None):
+    if reason := plan.attention_refusal:
         message = f"vLLM's own, as {reason}. It is slow on a V100, so keep the context short."
         diagnosis.note("attention", "warning", message)
     else:
