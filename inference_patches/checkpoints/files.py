@@ -31,7 +31,7 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        return dict(self.config.get("text_config") or self.config)
+        return {**(self.config.get("text_config") or self.config)}
 
     @property
     def has_gdn_layers(self) -> bool:

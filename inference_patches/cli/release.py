@@ -23,9 +23,11 @@ def command_line(options: Namespace, cards: int | None = None) -> CommandLine:
         return line._replace(model=os.path.expanduser(line.model))
     for name, values in line.options.items():
         last = str(values[-1]) if isinstance(values, list) and len(values) > 1 else ""
-        if os.path.isdir(last) or "/" in last:
+        if (os.path.isdir(last) or "/" in last) and not vars(options).get("demo"):
+            # The word is not shown: it may be a key after all.
             raise SetupError(
-                f"--{name.replace('_', '-')} takes {last} as its own. Put MODEL first."
+                f"--{name.replace('_', '-')} takes every word after it, and the last looks like "
+                "a model. Put MODEL first, or ask for `--demo random`."
             )
     return line
 

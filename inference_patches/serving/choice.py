@@ -92,7 +92,7 @@ def _model_reason(model: str, given: Options, gpus: Sequence[launch.Capability])
 
 
 def _needs_the_newer(model: str, given: Options) -> bool:
-    with contextlib.suppress(SetupError):  # the doctor explains it
+    with contextlib.suppress(SetupError, *files.CONFIG_ERRORS):  # the doctor explains it
         small_files = selection.Selection(weights=False)
         if files.is_readable(model):
             text = files.read(model, given.get("revision"), small_files).text_config

@@ -205,6 +205,15 @@ def test_what_would_fail_later_or_do_nothing_is_said_at_once(
 def test_a_list_that_swallows_the_model_is_named(checkpoint, capsys):
     status, message = doctors(capsys, "--api-key", "k", str(checkpoint))
     assert status == 2 and "--api-key takes" in message and "Put MODEL first" in message
+    assert str(checkpoint) not in message
+
+
+@pytest.mark.parametrize("text_config", ["qwen", 3, [1]])
+def test_a_text_config_that_is_no_object_is_a_fault(tmp_path, capsys, text_config):
+    config = {"model_type": "qwen3_5", "text_config": text_config}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, document = doctors(capsys, str(tmp_path), "--load-format=dummy")
+    assert status == 1 and "config.json" in document["checks"][-1]["message"]
 
 
 def test_with_modelscope_a_folder_is_planned_and_a_name_gets_one_message(

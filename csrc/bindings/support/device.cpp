@@ -104,6 +104,13 @@ std::shared_ptr<void> Device::map(const IpcHandle& handle) const {
   return {address, releaser("cuIpcCloseMemHandle", context_)};
 }
 
+void* Device::pinned(void* host_address) const {
+  const CurrentContext current(context_);
+  void* address;
+  DRIVER("cuMemHostGetDevicePointer_v2", &address, host_address, 0u);
+  return address;
+}
+
 void Device::load(const std::string& image, const std::vector<std::string>& kernels) {
   const CurrentContext current(context_);
   void* module;

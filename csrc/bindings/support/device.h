@@ -32,6 +32,8 @@ class Device {
   std::shared_ptr<void> allocate(size_t bytes) const;
   IpcHandle share(void* allocation) const;
   std::shared_ptr<void> map(const IpcHandle& handle) const;
+  // Where kernels reach this address of pinned host memory. Fails for any other memory.
+  void* pinned(void* host_address) const;
 
   // `image` is a cubin or PTX that defines `kernels`.
   void load(const std::string& image, const std::vector<std::string>& kernels);

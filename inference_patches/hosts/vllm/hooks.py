@@ -20,6 +20,7 @@ from inference_patches.runtime import native
 def _require_operators(routes: envs.Routes) -> None:
     needed = {
         "linear": routes.linear,
+        "row_maxima": routes.in_fp16,
         "gated_norm": routes.one_pass_norm,
         "gdn_projection": routes.fused_projection,
         "attention": routes.attention,

@@ -1,6 +1,6 @@
 """Ends a request whose logits are not finite, in an error that says why. The others go on.
 
-A worker copies each row's largest logit to the CPU, ahead of the sampled tokens, so that it is
+A worker sends each row's largest logit to the CPU, ahead of the sampled tokens, so that it is
 there when they are. The scheduler ends the request, and the API server raises the error.
 """
 
@@ -15,6 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from inference_patches.hosts.vllm import logger, patches
 from inference_patches.hosts.vllm.patches import step_outputs
+from inference_patches.ops import row_maxima
 
 MESSAGE = (
     "The model's logits are not finite: an activation overflowed FP16, whose largest value is "
@@ -26,11 +27,11 @@ MESSAGE = (
 class _Step(NamedTuple):
     requests: list[str]
     starts: Sequence[int]  # of each request's rows, and the end of the last
-    largest: torch.Tensor  # NaN if any logit of the row is
+    largest: torch.Tensor  # of each part of each row
 
     def mark(self, output: Any) -> None:
         """Rows behind the last sampled token are rejected drafts, or an unfinished prompt."""
-        largest = self.largest.tolist()
+        largest = self.largest.amax(dim=1).tolist()
         if math.isfinite(sum(largest)):
             return
         marks = output.num_nans_in_logits = output.num_nans_in_logits or {}
@@ -46,8 +47,7 @@ _steps: list[_Step] = []  # at most one, from the sampler to the end of `sample_
 
 def watch(logits: torch.Tensor, requests: Sequence[str], starts: Sequence[int]) -> None:
     """Before the sampler, which may change them."""
-    largest = logits.amax(dim=-1).to("cpu", non_blocking=True)
-    _steps[:] = [_Step(list(requests), starts, largest)]
+    _steps[:] = [_Step(list(requests), starts, row_maxima.send(logits))]
 
 
 def mark_outputs(runner_class: Any) -> None:
