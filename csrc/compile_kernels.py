@@ -74,10 +74,11 @@ def main(source: Path, folder: Path, newer: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{source.stem}.sm_70.cubin").write_bytes(cubin)
     for architecture in newer:
-        (folder / f"{source.stem}.{architecture}.cubin").write_bytes(
-            compile_source(source, architecture)[0]
-        )
-    (folder / f"{source.stem}.ptx").write_bytes(ptx)
+        newer_cubin, newer_ptx, _ = compile_source(source, architecture)
+        (folder / f"{source.stem}.{architecture}.cubin").write_bytes(newer_cubin)
+        if architecture == "sm_75":  # which every later card takes too
+            (folder / f"{source.stem}.compute_75.ptx").write_bytes(newer_ptx)
+    (folder / f"{source.stem}.compute_70.ptx").write_bytes(ptx)
     (folder / f"{source.stem}.json").write_text(json.dumps(kernels, indent=1))
 
 

@@ -16,7 +16,7 @@ SERVERS = {
 
 
 def draw(result: dict[str, Any], target: Path) -> None:
-    rows = [row for row in result["rows"] if "client" in row["case"] and "label" not in row]
+    rows = [row for row in result["rows"] if "client" in row["case"]]
     figure = Figure(figsize=(7.5, 1.2 + 0.8 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, (server, legend) in enumerate(SERVERS.items()):

@@ -1,6 +1,7 @@
 #include "sm70/gdn_projection.h"
 
 #include "bindings/support/device.h"
+#include "bindings/support/mma_launch.h"
 #include "bindings/support/norm.h"
 #include "bindings/support/weight.h"
 
@@ -17,10 +18,9 @@ SplitProjection split(const Weight& weight, const Tensor& below, const Tensor& a
 
 void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
                     const WeightCapsules& qkvz_capsules, const WeightCapsules& ba_capsules,
-                    bool on_tensor_cores, const py::capsule& qkv_capsule,
-                    const py::capsule& z_capsule, const py::capsule& b_capsule,
-                    const py::capsule& a_capsule, const std::optional<py::capsule>& cleared_capsule,
-                    uintptr_t stream) {
+                    bool is_invariant, const py::capsule& qkv_capsule, const py::capsule& z_capsule,
+                    const py::capsule& b_capsule, const py::capsule& a_capsule,
+                    const std::optional<py::capsule>& cleared_capsule, uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
   const int tokens = x.size(0);
   if (tokens > kProjectionMaxTokens) {
@@ -31,7 +31,7 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
     throw py::value_error("ba must be fp16 or in the format of qkvz");
   }
   const Norm norm(norm_capsules, x);
-  norm.require_room_in_gemv(x, on_tensor_cores);
+  norm.require_room_in_gemv(x, is_invariant);
   const auto output = [&](const py::capsule& capsule, const char* name, int64_t width) {
     return Tensor(capsule, name, kFloat16, {tokens, width}, 2, Tensor::Layout::kAnyFirstStride);
   };
@@ -46,13 +46,21 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
       Tensor::common_device(norm.with(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, cleared.get()})))));
 
   std::string kernel = "gdn_projection_" + qkvz.format() + "_" + ba.format();
-  GdnProjectionArgs args{split(qkvz, qkv, z), split(ba, b, a), {}, ba.quads(), tokens, x.data(),
+  GdnProjectionArgs args{split(qkvz, qkv, z), split(ba, b, a), {}, ba.quads(), 0, tokens, x.data(),
                          norm.fields(),       cleared.data()};
-  if (tokens > 1 || on_tensor_cores) {
-    args.ba_blocks = ceil_div(ba.rows(), kMmaRows);
-    device.launch(kernel + (tokens <= kMmaTokens ? "_mma8" : "_mma16"),
-                  {args.ba_blocks + ceil_div(qkvz.rows(), kMmaRows)}, kMmaWarps * kWarpSize, stream,
-                  args);
+  if (tokens > 1 || is_invariant) {
+    // Each keeps the slices of its own launch, and b/a's take turns on the warps of qkvz's.
+    const MmaLaunch of_ba = MmaLaunch::of_linear(device, ba, tokens, is_invariant);
+    MmaLaunch launch = MmaLaunch::of_linear(device, qkvz, tokens, is_invariant);
+    launch.row_tiles = 1;
+    args.ba_blocks = launch.row_blocks(ba.rows());
+    args.ba_slices = of_ba.slices;
+    Block block = launch.block();
+    block.shared_bytes = std::max(block.shared_bytes, of_ba.shared_bytes());
+    device.launch(
+        kernel + launch.suffix(),
+        {ceil_div(tokens, launch.tokens), args.ba_blocks + launch.row_blocks(qkvz.rows())}, block,
+        stream, args);
     return;
   }
   kernel += qkvz.gemv_variant(bool(norm));

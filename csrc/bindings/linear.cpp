@@ -1,11 +1,12 @@
 #include "bindings/support/device.h"
+#include "bindings/support/mma_launch.h"
 #include "bindings/support/norm.h"
 #include "bindings/support/weight.h"
 
 namespace {
 
 void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
-            const WeightCapsules& weight_capsules, bool gated, bool on_tensor_cores,
+            const WeightCapsules& weight_capsules, bool gated, bool is_invariant,
             const py::capsule& out_capsule, uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
   const int tokens = x.size(0), parts = 1 + gated;
@@ -15,11 +16,11 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
     throw py::value_error("a gated weight must have a multiple of 8 rows");
   }
   const Norm norm(norm_capsules, x);
-  norm.require_room_in_gemv(x, on_tensor_cores);
+  norm.require_room_in_gemv(x, is_invariant);
   const Tensor out(out_capsule, "out", kFloat16, {tokens, weight.rows() / parts}, 2);
   const Device& device = Device::at(Tensor::common_device(norm.with(weight.with({&x, &out}))));
 
-  if (tokens == 1 && !on_tensor_cores) {
+  if (tokens == 1 && !is_invariant) {
     std::string kernel = "linear_gemv_" + weight.format() + weight.gemv_variant(bool(norm)) +
                          (gated ? "_gated" : "");
     const int threads = weight.gemv_threads();
@@ -32,13 +33,11 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
                            out.data()});
     return;
   }
-  int per_block = kMmaTokens;
-  while (per_block < std::min(tokens, kMmaMaxTokens)) per_block *= 2;
-  // Tokens vary fastest, so beyond 64 the blocks that share weights run together and meet in L2.
-  device.launch("linear_mma" + std::to_string(per_block) + "_" + weight.format(),
-                {ceil_div(tokens, per_block), ceil_div(weight.rows(), kMmaRows)},
-                kMmaWarps * kWarpSize, stream,
-                MmaArgs{weight.packed(), x.data(), out.data(), tokens, gated});
+  const MmaLaunch launch = MmaLaunch::of_linear(device, weight, tokens, is_invariant);
+  // Tokens vary fastest, so the blocks that share weights run together and meet in L2.
+  device.launch("linear" + launch.suffix() + "_" + weight.format(),
+                {ceil_div(tokens, launch.tokens), launch.row_blocks(weight.rows())}, launch.block(),
+                stream, MmaArgs{weight.packed(), x.data(), out.data(), tokens, gated});
 }
 
 void dequantize(const WeightCapsules& weight_capsules, int columns,
@@ -51,7 +50,7 @@ void dequantize(const WeightCapsules& weight_capsules, int columns,
 
   const PackedWeight packed = weight.packed();
   device.launch("linear_dequantize_" + weight.format(),
-                {ceil_div(int64_t{weight.quads()} * packed.groups, kDequantizeThreads)},
+                {ceil_div(int64_t{2} * weight.quads() * packed.groups, kDequantizeThreads)},
                 kDequantizeThreads, stream, DequantizeArgs{packed, workspace.data()});
 }
 

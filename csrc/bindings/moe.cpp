@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bindings/support/device.h"
+#include "bindings/support/mma_launch.h"
 #include "bindings/support/weight.h"
 #include "common/units.h"
 
@@ -84,9 +85,10 @@ void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules
   const Tensor out(out_capsule, "out", kFloat16, {rows, kAny}, 2);
   const Weight weight(weight_capsules, "weight", x.size(1));
   const StackedWeight stack = weight.stacked(experts, out.size(1) << gated);
+  const MmaLaunch launch = MmaLaunch::of_experts(stack.first, kGroupedTokens, kGroupedWarps);
   Device::at(Tensor::common_device(weight.with({&x, &starts, places.get(), &out})))
-      .launch("moe_grouped_" + weight.format(), {ceil_div(stack.first.rows, kMmaRows), experts},
-              kMmaWarps * kWarpSize, stream,
+      .launch("moe_grouped_" + weight.format(), {launch.row_blocks(stack.first.rows), experts},
+              launch.block(), stream,
               GroupedArgs{stack, x.data(), static_cast<const int*>(starts.data()),
                           static_cast<const long long*>(places.data()), out.data(), rows, gated});
 }

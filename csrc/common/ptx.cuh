@@ -58,6 +58,20 @@ __device__ __forceinline__ float stream_early(const float* address) {
   return __uint_as_float(stream_early(reinterpret_cast<const unsigned*>(address)));
 }
 
+// The compiler would compute this anew in each turn of a loop, to save one register.
+__device__ __forceinline__ unsigned kept(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Some word of shared memory. ptxas moves a load down to its use, to save registers, but arithmetic
+// that takes this word in stays behind the loads before it.
+__device__ __forceinline__ unsigned read_after_loads() {
+  extern __shared__ volatile unsigned any_word[];
+  __syncwarp();
+  return any_word[0];
+}
+
 // Always true. Behind a branch on it, ptxas waits for no load before it has started them all.
 __device__ __forceinline__ bool start_early_loads() { return __syncthreads_and(true); }
 
@@ -96,17 +110,6 @@ __device__ __forceinline__ unsigned long long nanoseconds() {
   unsigned long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
-}
-
-// Four independent 8x8x4 products, one per quad pair (lanes 4q..4q+3 and 4q+16..4q+19). A lane
-// gives four K values of one row of `a` and of one column of `b`, as two FP16 pairs each.
-__device__ __forceinline__ void mma_m8n8k4(float (&sums)[8], unsigned a0, unsigned a1, unsigned b0,
-                                           unsigned b1) {
-  asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
-      "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]),
-        "+f"(sums[6]), "+f"(sums[7])
-      : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
 }
 
 // The three approximate instructions that Triton emits for rsqrt, exp2 and `/`. Matching a Triton

@@ -1,13 +1,15 @@
 // A few tokens' qkv, z, b and a in one launch. Both halves run the unfused kernel's own device
-// function at its own block width, which is why no bit changes.
+// function with its own split of K, which is why no bit changes.
 #include "sm70/gdn_projection.h"
 #include "sm70/linear/gemv.cuh"
 #include "sm70/linear/mma.cuh"
 
 struct SplitStore {
   const SplitProjection& to;
+  int first_token = 0;
 
   __device__ __forceinline__ void operator()(int token, int row, __half value) const {
+    token += first_token;
     if (row < to.split) {
       static_cast<__half*>(to.below)[token * to.below_stride + row] = value;
     } else {
@@ -20,11 +22,12 @@ struct SplitStore {
 };
 
 // By the few blocks of b/a, where the host's fill costs no launch.
-__device__ __forceinline__ void clear(const GdnProjectionArgs& args) {
+__device__ __forceinline__ void clear(const GdnProjectionArgs& args, int block, int blocks) {
   const int values = args.cleared ? args.tokens * (args.qkvz.weight.rows - args.qkvz.split) : 0;
+  const int threads = blockDim.x * blockDim.y;
 #pragma unroll 1
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < values;
-       i += args.ba_blocks * blockDim.x) {
+  for (int i = block * threads + threadIdx.y * blockDim.x + threadIdx.x; i < values;
+       i += blocks * threads) {
     static_cast<unsigned short*>(args.cleared)[i] = 0;
   }
 }
@@ -35,26 +38,25 @@ __device__ __forceinline__ void project_one(const GdnProjectionArgs& args) {
   const Input input{args.x, args.norm};
   if (block < args.ba_blocks) {
     gemv_one_quad<BaQuad>(args.ba.weight, input, block, SplitStore{args.ba});
-    clear(args);
+    clear(args, block, args.ba_blocks);
   } else {
     gemv<QkvzQuad>(args.qkvz.weight, input, range_of(args.qkvz_share, block - args.ba_blocks),
                    SplitStore{args.qkvz});
   }
 }
 
-template <class QkvzQuad, class BaQuad, int kTiles>
+template <class QkvzQuad, class BaQuad, int kTokens>
 __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
-  __shared__ MmaPartials<kTiles> partials;
-  const int block = blockIdx.x;
-  if (block < args.ba_blocks) {
-    constexpr bool kHasRoomToLoadAhead = sizeof(BaQuad) < sizeof(Fp16Quad);
-    mma_narrow<BaQuad, kTiles, kHasRoomToLoadAhead>(
-        {args.ba.weight, args.x, args.tokens, false, block}, partials, SplitStore{args.ba});
-    clear(args);
+  constexpr int kTiles = kTokens / kTileTokens;
+  const int first = blockIdx.x * kTokens;
+  const auto* x = static_cast<const HalfGroup*>(args.x) + first * args.qkvz.weight.groups;
+  if (blockIdx.y < args.ba_blocks) {
+    mma<BaQuad, kTiles, true>({args.ba.weight, blockIdx.y, false}, x, args.tokens - first,
+                              args.ba_slices, SplitStore{args.ba, first});
+    clear(args, blockIdx.y * gridDim.x + blockIdx.x, args.ba_blocks * gridDim.x);
   } else {
-    mma_narrow<QkvzQuad, kTiles, sizeof(QkvzQuad) < sizeof(Fp16Quad)>(
-        {args.qkvz.weight, args.x, args.tokens, false, block - args.ba_blocks}, partials,
-        SplitStore{args.qkvz});
+    mma<QkvzQuad, kTiles>({args.qkvz.weight, blockIdx.y - args.ba_blocks, false}, x,
+                          args.tokens - first, blockDim.y, SplitStore{args.qkvz, first});
   }
 }
 
@@ -64,17 +66,22 @@ __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
     __VA_ARGS__(args);                                                             \
   }
 
-#define KERNELS(formats, Qkvz, Ba, blocks_of_1, normed_blocks, blocks_of_16)                   \
+#define BATCH_KERNEL(formats, Qkvz, Ba, tokens)                                      \
+  KERNEL(formats##_mma##tokens, mma_resident_threads<Qkvz>(tokens / kTileTokens), 1, \
+         project_batch<Qkvz, Ba, tokens>)
+
+#define KERNELS(formats, Qkvz, Ba, blocks_of_1, normed_blocks)                                 \
   KERNEL(formats, kGemvMaxThreads, blocks_of_1, project_one<Qkvz, Ba, PlainInput>)             \
   KERNEL(formats##_long, kGemvMaxThreads, blocks_of_1, project_one<Qkvz, Ba, LongInput>)       \
   KERNEL(formats##_normed, kGemvMaxThreads, normed_blocks, project_one<Qkvz, Ba, NormedInput>) \
-  KERNEL(formats##_mma8, kMmaWarps* kWarpSize, 2, project_batch<Qkvz, Ba, 1>)                  \
-  KERNEL(formats##_mma16, kMmaWarps* kWarpSize, blocks_of_16, project_batch<Qkvz, Ba, 2>)
+  BATCH_KERNEL(formats, Qkvz, Ba, 8)                                                           \
+  BATCH_KERNEL(formats, Qkvz, Ba, 16)                                                          \
+  BATCH_KERNEL(formats, Qkvz, Ba, 32)
 
-KERNELS(fp16_fp16, Fp16Quad, Fp16Quad, 2, 2, 1)
-KERNELS(fp8_fp16, Fp8Quad, Fp16Quad, 3, 3, 2)
-KERNELS(fp8_fp8, Fp8Quad, Fp8Quad, 3, 2, 2)
-KERNELS(fp8_block_fp16, Fp8BlockQuad, Fp16Quad, 3, 2, 1)
-KERNELS(fp8_block_fp8_block, Fp8BlockQuad, Fp8BlockQuad, 3, 2, 1)
-KERNELS(nvfp4_fp16, Nvfp4Quad, Fp16Quad, 3, 3, 2)
-KERNELS(nvfp4_nvfp4, Nvfp4Quad, Nvfp4Quad, 3, 3, 2)
+KERNELS(fp16_fp16, Fp16Quad, Fp16Quad, 2, 2)
+KERNELS(fp8_fp16, Fp8Quad, Fp16Quad, 3, 3)
+KERNELS(fp8_fp8, Fp8Quad, Fp8Quad, 3, 2)
+KERNELS(fp8_block_fp16, Fp8BlockQuad, Fp16Quad, 3, 2)
+KERNELS(fp8_block_fp8_block, Fp8BlockQuad, Fp8BlockQuad, 3, 2)
+KERNELS(nvfp4_fp16, Nvfp4Quad, Fp16Quad, 3, 3)
+KERNELS(nvfp4_nvfp4, Nvfp4Quad, Nvfp4Quad, 3, 3)

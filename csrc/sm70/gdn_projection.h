@@ -3,7 +3,7 @@
 
 #include "sm70/linear.h"
 
-constexpr int kProjectionMaxTokens = 2 * kMmaTokens;
+constexpr int kProjectionMaxTokens = 64;
 
 // A projection whose rows below `split` go to one output and whose other rows go to another.
 struct SplitProjection {
@@ -19,6 +19,7 @@ struct GdnProjectionArgs {
   SplitProjection ba;
   QuadShare qkvz_share;
   int ba_blocks;
+  int ba_slices;  // for a batch
   int tokens;
   const void* x;
   StreamNorm norm;  // for the kernels that norm x first

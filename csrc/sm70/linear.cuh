@@ -1,7 +1,7 @@
 // Weight-only linears: out = x * weight^T with FP16 activations and FP32 sums.
 #include "sm70/linear/dequantize.cuh"
 #include "sm70/linear/gemv.cuh"
-#include "sm70/linear/mma_wide.cuh"
+#include "sm70/linear/mma.cuh"
 
 struct RowStore {
   void* out;
@@ -19,16 +19,13 @@ __device__ __forceinline__ void one_token(const GemvArgs& args) {
 
 template <class Quad, int kTokens>
 __device__ __forceinline__ void batch(const MmaArgs& args) {
-  const MmaLane at{args.weight, args.x, args.tokens, args.gated, int(blockIdx.y)};
-  const auto store = [&](size_t token, int output, __half value) {
-    static_cast<__half*>(args.out)[token * at.outputs() + output] = value;
-  };
-  if constexpr (kTokens <= 2 * kMmaTokens) {
-    __shared__ MmaPartials<kTokens / kMmaTokens> partials;
-    mma_narrow<Quad, kTokens / kMmaTokens>(at, partials, store);
-  } else {
-    mma_wide<Quad, kTokens>(at, blockIdx.x * kTokens, store);
-  }
+  const RowTile rows{args.weight, blockIdx.y * blockDim.z + threadIdx.z, args.gated};
+  const size_t first = blockIdx.x * kTokens;
+  mma<Quad, kTokens / kTileTokens>(
+      rows, static_cast<const HalfGroup*>(args.x) + first * args.weight.groups, args.tokens - first,
+      blockDim.y, [&](int token, int output, __half value) {
+        static_cast<__half*>(args.out)[(first + token) * rows.outputs() + output] = value;
+      });
 }
 
 // The block counts cap the registers, so that an SM keeps over 16 KB of loads in flight.
@@ -53,17 +50,16 @@ __device__ __forceinline__ void batch(const MmaArgs& args) {
                         RowStore{args.out});                                                       \
   }
 
-#define MMA_KERNEL(format, Quad, tokens, blocks_per_sm)                                       \
-  extern "C" __global__ __launch_bounds__(                                                    \
-      kMmaWarps* kWarpSize, blocks_per_sm) void linear_mma##tokens##_##format(MmaArgs args) { \
-    batch<Quad, tokens>(args);                                                                \
+#define MMA_KERNEL(format, Quad, tokens)                                                        \
+  extern "C" __global__ __launch_bounds__(mma_resident_threads<Quad>(tokens / kTileTokens),     \
+                                          1) void linear_mma##tokens##_##format(MmaArgs args) { \
+    batch<Quad, tokens>(args);                                                                  \
   }
 
-#define MMA_KERNELS(format, Quad, blocks_of_8, blocks_of_16) \
-  MMA_KERNEL(format, Quad, 8, blocks_of_8)                   \
-  MMA_KERNEL(format, Quad, 16, blocks_of_16)                 \
-  MMA_KERNEL(format, Quad, 32, 1)                            \
-  MMA_KERNEL(format, Quad, 64, 1)
+#define MMA_KERNELS(format, Quad) \
+  MMA_KERNEL(format, Quad, 8)     \
+  MMA_KERNEL(format, Quad, 16)    \
+  MMA_KERNEL(format, Quad, 32)
 
 #define DEQUANTIZE_KERNEL(format, Quad)                                        \
   extern "C" __global__ void linear_dequantize_##format(DequantizeArgs args) { \
@@ -78,10 +74,10 @@ GEMV_KERNELS(nvfp4, Nvfp4Quad, 3, 3)
 ONE_QUAD_KERNEL(fp8, Fp8Quad)
 ONE_QUAD_KERNEL(fp8_block, Fp8BlockQuad)
 
-MMA_KERNELS(fp16, Fp16Quad, 1, 1)
-MMA_KERNELS(fp8, Fp8Quad, 2, 2)
-MMA_KERNELS(fp8_block, Fp8BlockQuad, 2, 1)
-MMA_KERNELS(nvfp4, Nvfp4Quad, 2, 2)
+MMA_KERNELS(fp16, Fp16Quad)
+MMA_KERNELS(fp8, Fp8Quad)
+MMA_KERNELS(fp8_block, Fp8BlockQuad)
+MMA_KERNELS(nvfp4, Nvfp4Quad)
 
 DEQUANTIZE_KERNEL(fp16, Fp16Quad)
 DEQUANTIZE_KERNEL(fp8, Fp8Quad)

@@ -3,15 +3,14 @@
 
 #include "common/packed_weight.h"
 #include "common/stream_norm.h"
+#include "common/tensor_core.h"
 #include "common/warp.h"
 
 constexpr int kGemvMaxThreads = 320;
 constexpr int kGemvMaxQuads = 8;  // per block, so that one warp can load all its row scales
 
-constexpr int kMmaWarps = 8;
-constexpr int kMmaRows = 8 * kQuadRows;  // of the weight, per block
-constexpr int kMmaTokens = 8;            // tokens per tile
-constexpr int kMmaMaxTokens = 64;        // per block
+// Above this, dequantising for cuBLAS is faster on a V100, by the count in docs/design/linear.md.
+constexpr int kMmaMaxTokens = 192;
 
 constexpr int kDequantizeThreads = 256;
 

@@ -14,7 +14,7 @@ extern "C" __global__ void moe_combine(CombineArgs args) { combine(args); }
     down<Quad>(args);                                                                             \
   }                                                                                               \
   extern "C" __global__ __launch_bounds__(                                                        \
-      kMmaWarps* kWarpSize, grouped_blocks) void moe_grouped_##format(GroupedArgs args) {         \
+      kGroupedWarps* kWarpSize, grouped_blocks) void moe_grouped_##format(GroupedArgs args) {     \
     grouped<Quad>(args);                                                                          \
   }
 

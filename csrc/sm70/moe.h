@@ -6,6 +6,7 @@
 constexpr int kMaxExperts = 512, kMaxChosen = 32;
 constexpr int kRouteWarps = 4;  // each takes one token
 constexpr int kDownThreads = 128;
+constexpr int kGroupedWarps = 8, kGroupedTokens = 2 * kTileTokens;
 constexpr int kCombineThreads = 128;
 
 struct RouteArgs {

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from inference_patches import envs
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.ops import fused_linear, library, linear, stream_norm
 from inference_patches.runtime import devices, native
@@ -61,7 +62,7 @@ def unfused(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: in
 def _launch(
     outputs: Sequence[torch.Tensor | None], x: torch.Tensor, norm: object, *weights: PackedWeight
 ) -> None:
-    arguments = norm, *map(linear.native_weight, weights), linear.on_tensor_cores(x), *outputs
+    arguments = norm, *map(linear.native_weight, weights), envs.BATCH_INVARIANT.is_on(), *outputs
     devices.launch("gdn_projection", x.device, linear.as_kernel_input(x), *arguments)
 
 

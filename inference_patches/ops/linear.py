@@ -74,7 +74,8 @@ def as_kernel_input(x: torch.Tensor) -> torch.Tensor:
     return devices.aligned(rows)
 
 
-def _dequantized(weight: PackedWeight) -> torch.Tensor:
+def dequantized(weight: PackedWeight) -> torch.Tensor:
+    """In the workspace, until its next use."""
     device, columns = weight.codes.device, weight.padded_columns
     scratch = workspace.get(device)
     dense = scratch[: weight.rows * columns].view(weight.rows, columns)
@@ -92,7 +93,7 @@ def _prefill(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> None:
     try:
         step = _chunk_rows(weight)
         for start in range(0, weight.rows, step):
-            dense = _dequantized(weight.row_range(start, start + step))
+            dense = dequantized(weight.row_range(start, start + step))
             torch.mm(x, dense.T, out=out[:, start : start + step])
     finally:
         matmul.allow_fp16_reduced_precision_reduction = allowed
@@ -105,7 +106,7 @@ def launch(
     native_norm: object = None,
     gated: bool = False,
 ) -> None:
-    arguments = native_norm, native_weight(weight), gated, on_tensor_cores(x), out
+    arguments = native_norm, native_weight(weight), gated, envs.BATCH_INVARIANT.is_on(), out
     devices.launch("linear", x.device, as_kernel_input(x), *arguments)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from operator import attrgetter
+from pathlib import Path
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -10,6 +11,10 @@ from inference_patches.errors import SetupError
 from inference_patches.runtime import native
 
 VOLTA = (7, 0)
+_V100_SMS, _ALL_SMS = 80, 1 << 30
+_MAIN_OPERATORS = {"attention": "attention", "dsv4": "dsv4_rms", "hc": "hc"}  # by suite
+_loaded: list[tuple[str, torch.device]] = []
+_imitates_v100 = False
 
 
 def gpus() -> list[torch.device]:
@@ -22,23 +27,38 @@ def is_volta_or_newer(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= VOLTA
 
 
-def _major(device: torch.device) -> int:
+def _capability(device: torch.device) -> tuple[int, int]:
     # Asks the driver, since tests make torch report a V100 on newer cards.
-    return int(native.bindings().capability_major(device.index))
+    major, minor = native.bindings().capability(device.index)
+    return major, minor
 
 
 def is_real_volta(device: torch.device) -> bool:
-    return _major(device) == VOLTA[0]
+    return _capability(device)[0] == VOLTA[0]
+
+
+def sm_count(device: torch.device) -> int:
+    """That the grids are sized for."""
+    return int(native.bindings().sm_count(device.index))
+
+
+def _build(operator: str, device: torch.device) -> Path:
+    return native.build(operator, _capability(device), keeps_m8n8k4=_imitates_v100)
 
 
 def describe(device: torch.device, suite: str = "linear") -> str:
-    """The card, and the code that it gets for the operators whose names start with `suite`."""
+    """The card, and the build that it gets of the suite's main operator."""
     if device.type != "cuda":
         return "CPU (PyTorch references)"
-    major = _major(device)
-    has_cubin = is_real_volta(device) or native.cubin(f"{suite}*", major)
-    code = f"sm_{major}0 cubin" if has_cubin else "compute_70 PTX"
+    name = _build(_MAIN_OPERATORS.get(suite, "linear"), device).name
+    code = name.partition(".")[2].replace(".", " ").replace("ptx", "PTX")
     return f"{torch.cuda.get_device_name(device)} ({code})"
+
+
+def _load_build(operator: str, device: torch.device) -> None:
+    names = [kernel.name for kernel in native.kernels(operator)]
+    native.bindings().limit_sms(device.index, _V100_SMS if _imitates_v100 else _ALL_SMS)
+    native.bindings().load_kernels(device.index, bytes(_build(operator, device)), names)
 
 
 @functools.cache
@@ -52,11 +72,17 @@ def load(operator: str, device: torch.device) -> None:
             f"{device} is a {torch.cuda.get_device_name(device)}, which is older than Volta. "
             "Leave it out of CUDA_VISIBLE_DEVICES."
         )
-    native.bindings().load_kernels(
-        device.index,
-        native.image(operator, _major(device)),
-        [kernel.name for kernel in native.kernels(operator)],
-    )
+    _load_build(operator, device)
+    _loaded.append((operator, device))
+
+
+def imitate_v100(on: bool = True) -> None:
+    """For tests: newer cards run Volta's instruction, by emulation, in the grids of a V100."""
+    global _imitates_v100
+    if on != _imitates_v100:
+        _imitates_v100 = on
+        for operator, device in _loaded:
+            _load_build(operator, device)
 
 
 def _marshal(argument: object) -> object:

@@ -42,9 +42,8 @@ def _kernel_folder() -> Path:
 
 def require(operator: str) -> None:
     """Raise unless the operator's entry point and kernel files are installed."""
-    files = (
-        _kernel_folder() / f"{operator}{suffix}" for suffix in (".json", ".sm_70.cubin", ".ptx")
-    )
+    suffixes = "json", "sm_70.cubin", "compute_70.ptx"
+    files = (_kernel_folder() / f"{operator}.{suffix}" for suffix in suffixes)
     if not hasattr(bindings(), operator) or not all(file.is_file() for file in files):
         raise SetupError(f"The native operator {operator} is missing. {_CURE}")
 
@@ -60,13 +59,15 @@ def kernels(operator: str = "*") -> list[Kernel]:
     return sorted(found, key=lambda kernel: kernel.name)
 
 
-def cubin(operator: str, major: int) -> Path | None:
-    """A cubin runs on every card of its major capability. `operator` may be a pattern."""
-    return next(_kernel_folder().glob(f"{operator}.sm_{major}0.cubin"), None)
-
-
-def image(operator: str, major: int) -> bytes:
-    return (cubin(operator, major) or _kernel_folder() / f"{operator}.ptx").read_bytes()
+def build(operator: str, capability: tuple[int, int], keeps_m8n8k4: bool = False) -> Path:
+    """The file that a card loads."""
+    major, _ = capability
+    # A cubin runs on every card of its major capability, and PTX on every later one.
+    suffixes = [f"sm_{major}0.cubin", "compute_70.ptx"]
+    if capability >= (7, 5) and not keeps_m8n8k4:
+        suffixes.insert(0, "sm_75.cubin" if major == 7 else "compute_75.ptx")
+    files = (_kernel_folder() / f"{operator}.{suffix}" for suffix in suffixes)
+    return next(filter(Path.is_file, files))
 
 
 @functools.cache

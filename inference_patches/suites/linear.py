@@ -9,7 +9,6 @@ import torch
 
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import linear, read_floor
-from inference_patches.runtime import devices
 from inference_patches.suites import baselines
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
@@ -33,7 +32,8 @@ _EDGE_CASES = {
     "ragged nvfp4": ("nvfp4", 1030, 48),
     "wide nvfp4": ("nvfp4", 136, 17408),
 }
-_TOKENS = (1, 2, 8, 9, 17, linear.MAX_KERNEL_TOKENS, linear.MAX_KERNEL_TOKENS + 1)
+_BATCHES = (8, 16, 32, 64, 65, 128, 256)
+_TOKENS = (1, 2, 8, 9, 17, 65, linear.MAX_KERNEL_TOKENS, linear.MAX_KERNEL_TOKENS + 1)
 _MAX_VERIFIED_ROWS = {"cuda": 12288, "cpu": 264}  # FP64 must fit a busy card, and a CPU's patience
 _KERNEL_LIMIT, _PREFILL_LIMIT = 1.5, 2.5  # prefill rounds its weights too
 
@@ -62,11 +62,11 @@ def _check_every_code(device: torch.device) -> Iterator[Check]:
             "weight_global_scale": one,
         },
     }
-    x = torch.eye(16, dtype=torch.float16, device=device).repeat(5, 1)
+    x = torch.eye(16, dtype=torch.float16, device=device).repeat(linear.MAX_KERNEL_TOKENS // 16 + 1, 1)
     for name, stored in cases.items():
         weight = pack(stored)
         exact = (x.double() @ exact_weight(stored).T).half() + 0  # + 0 turns -0 into 0
-        for tokens in (1, 16, len(x)):
+        for tokens in (1, 16, 80, len(x)):
             out = torch.cat([linear.linear(rows, weight) for rows in x.split(tokens)])
             yield same_bits(f"{name} M={tokens}", [out + 0], [exact])
 
@@ -107,19 +107,36 @@ def _bench_block_scales(name: str, device: torch.device) -> dict[str, Any]:
     return timing.timed_row(f"{name} block FP8 M=1", contenders, rows * columns)
 
 
+def _means(tokens: int, rows: list[dict[str, Any]]) -> Iterator[str]:
+    for baseline in ("marlin", "floor"):
+        if f"{baseline}_us" in rows[0]:
+            mean = statistics.geometric_mean(row[f"{baseline}_us"] / row["ours_us"] for row in rows)
+            layers = "" if len(rows) == len(LAYERS) else ", without lm_head"
+            yield f"M={tokens}, geometric mean of {baseline} / ours{layers}: {mean:.2f}"
+
+
+def _bench_dequantize(name: str, device: torch.device) -> dict[str, Any]:
+    """Beside a copy that moves as many bytes."""
+    format, rows, columns = LAYERS[name]
+    stored = random_stored(format, rows, columns, device)
+    moved = sum(tensor.nbytes for tensor in stored.values()) + 2 * rows * columns
+    target = torch.empty(moved // 2, dtype=torch.uint8, device=device)
+    contenders: dict[str, Callable[[], timing.Call]] = {
+        "ours": lambda: partial(linear.dequantized, pack(stored)),
+        "copy": lambda: partial(target.copy_, torch.randint_like(target, 256)),
+    }
+    return timing.timed_row(f"{name} dequantised", contenders, moved // 2)
+
+
 def bench(device: torch.device) -> timing.Report:
     linear.prepare(device)
     report = timing.Report([_bench_layer(name, 1, device) for name in LAYERS])
-    for baseline in ("marlin", "floor"):
-        if f"{baseline}_us" in report.rows[0]:
-            mean = statistics.geometric_mean(
-                r[f"{baseline}_us"] / r["ours_us"] for r in report.rows
-            )
-            report.notes.append(f"M=1, geometric mean of {baseline} / ours: {mean:.2f}")
+    report.notes += _means(1, report.rows)
     fp8_layers = [name for name in LAYERS if LAYERS[name][0] == "fp8"]
     report.rows += [_bench_block_scales(name, device) for name in fp8_layers]
-    if devices.is_real_volta(device):
-        report.rows += [_bench_layer(name, 8, device) for name in LAYERS]
-    else:
-        report.notes.append("Batches are not timed: this card emulates Volta's tensor cores.")
+    for tokens in _BATCHES:
+        *layers, head = (_bench_layer(name, tokens, device) for name in LAYERS)
+        report.rows += [*layers, head]
+        report.notes += _means(tokens, layers)
+    report.rows += [_bench_dequantize(name, device) for name in ("qkvz", "gate_up")]
     return report

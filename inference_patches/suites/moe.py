@@ -9,7 +9,6 @@ import torch
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import moe, read_floor
-from inference_patches.runtime import devices
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64
 from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
@@ -77,8 +76,6 @@ def bench(device: torch.device) -> timing.Report:
     moe.prepare(device)
     layer = moe.Experts(*(_repeated(pack(s), _EXPERTS // _DISTINCT) for s in _stored(device)))
     rows = [_row(tokens, layer, device) for tokens in (1, 4, 16, 2048)]
-    if not devices.is_real_volta(device):
-        rows[-1]["label"] = "emulated m8n8k4"
     logits = random_activations(1, _EXPERTS + 1, device)
     router = {"ours": lambda: partial(moe.route, logits, _CHOICES, True)}
     rows.append(timing.timed_row(f"the best {_CHOICES} of {_EXPERTS}", router, logits.nbytes))

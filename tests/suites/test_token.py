@@ -7,21 +7,19 @@ from scripts import chart
 @pytest.mark.parametrize(("slowest", "warns"), [(1005, False), (1090, True)])
 def test_the_row_holds_medians_and_unsteady_runs_are_called_out(slowest, warns):
     runs = {"ours": [slowest, 1000, 1002], "marlin": [1500, 1501, 1499]}
-    report = summarize({"1 client": runs}, {}, emulated=True)
+    report = summarize({"1 client": runs}, {})
     assert report.rows == [{"case": "1 client", "ours_us": 1002, "marlin_us": 1500}]
     assert any("differ by 9.0%" in note for note in report.notes) == warns
     assert len(report.notes) == 2 + warns
 
 
-@pytest.mark.parametrize("emulated", [False, True])
-def test_emulated_rows_are_labelled_and_stay_out_of_the_chart(emulated, tmp_path):
+def test_the_chart_shows_clients_and_no_first_token(tmp_path):
     times = {"1 client": {"ours": [2000]}, "4 clients": {"ours": [8000]}}
-    rows = summarize(times | {"first token": {"ours": [9]}}, {}, emulated).rows
-    assert [row.get("label") for row in rows] == [None, "emulated m8n8k4" * emulated or None, None]
+    rows = summarize(times | {"first token": {"ours": [9]}}, {}).rows
     chart.draw({"device": "some card", "rows": rows}, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text()
     assert "some card" in drawn and ">500<" in drawn and "first token" not in drawn
-    assert ("4 clients" in drawn) == (">125<" in drawn) == (not emulated)
+    assert "4 clients" in drawn and ">125<" in drawn
 
 
 def test_clients_are_timed_only_while_all_of_them_decode():

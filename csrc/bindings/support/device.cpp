@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kSmCountAttribute = 16;      // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 constexpr int kMajorAttribute = 75;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+constexpr int kMinorAttribute = 76;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
 constexpr unsigned kEnablePeerAccess = 1;  // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 template <class... Args>
@@ -58,10 +59,14 @@ auto releaser(const char* name, void* context) {
 }
 
 const Binding binding([](py::module_& module) {
-  module.def("capability_major", [](int device) { return Device::at(device).capability_major(); });
+  module.def("capability", [](int device) {
+    return std::pair(Device::at(device).capability_major(), Device::at(device).capability_minor());
+  });
+  module.def("sm_count", [](int device) { return Device::at(device).sm_count(); });
+  module.def("limit_sms", [](int device, int count) { Device::at(device).limit_sms(count); });
   module.def("load_kernels",
-             [](int device, const py::bytes& image, const std::vector<std::string>& kernels) {
-               Device::at(device).load(image, kernels);
+             [](int device, const py::bytes& file, const std::vector<std::string>& kernels) {
+               Device::at(device).load(file, kernels);
              });
 });
 
@@ -81,6 +86,7 @@ Device::Device(int index) {
   DRIVER("cuDevicePrimaryCtxRetain", &context_, handle);
   DRIVER("cuDeviceGetAttribute", &sm_count_, kSmCountAttribute, handle);
   DRIVER("cuDeviceGetAttribute", &capability_major_, kMajorAttribute, handle);
+  DRIVER("cuDeviceGetAttribute", &capability_minor_, kMinorAttribute, handle);
 }
 
 std::shared_ptr<void> Device::allocate(size_t bytes) const {
@@ -111,10 +117,10 @@ void* Device::pinned(void* host_address) const {
   return address;
 }
 
-void Device::load(const std::string& image, const std::vector<std::string>& kernels) {
+void Device::load(const std::string& file, const std::vector<std::string>& kernels) {
   const CurrentContext current(context_);
-  void* module;
-  DRIVER("cuModuleLoadData", &module, image.c_str());
+  void*& module = modules_[file];
+  if (!module) DRIVER("cuModuleLoad", &module, file.c_str());
   for (const std::string& kernel : kernels) {
     void* function;
     DRIVER("cuModuleGetFunction", &function, module, kernel.c_str());
@@ -133,7 +139,15 @@ int Device::resident_blocks(const std::string& kernel, int threads) const {
   int per_sm;
   DRIVER("cuOccupancyMaxActiveBlocksPerMultiprocessor", &per_sm, function(kernel), threads,
          size_t{0});
-  return per_sm * sm_count_;
+  return per_sm * sm_count();
+}
+
+int Device::max_threads(const std::string& kernel) const {
+  constexpr int kMaxThreadsAttribute = 0;  // CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+  const CurrentContext current(context_);
+  int threads;
+  DRIVER("cuFuncGetAttribute", &threads, kMaxThreadsAttribute, function(kernel));
+  return threads;
 }
 
 void Device::launch_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
@@ -141,7 +155,8 @@ void Device::launch_with(const std::string& kernel, Grid grid, Block block, uint
   const CurrentContext current(context_);
   void** const no_extras = nullptr;
   DRIVER("cuLaunchKernel", function(kernel), unsigned(grid.x), unsigned(grid.y), 1u, block.x,
-         block.y, 1u, 0u, reinterpret_cast<void*>(stream), &args, no_extras);
+         block.y, block.z, unsigned(block.shared_bytes), reinterpret_cast<void*>(stream), &args,
+         no_extras);
 }
 
 void Device::launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
@@ -161,7 +176,12 @@ void Device::launch_early_with(const std::string& kernel, Grid grid, Block block
     uintptr_t stream;
     void* attributes;
     unsigned attribute_count;
-  } config{{unsigned(grid.x), unsigned(grid.y), 1}, {block.x, block.y, 1}, 0, stream, &early, 1};
+  } config{{unsigned(grid.x), unsigned(grid.y), 1},
+           {block.x, block.y, block.z},
+           unsigned(block.shared_bytes),
+           stream,
+           &early,
+           1};
   void** const no_extras = nullptr;
   DRIVER("cuLaunchKernelEx", &config, function(kernel), &args, no_extras);
 }

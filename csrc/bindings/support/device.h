@@ -2,6 +2,7 @@
 // imports, and refuses bad arguments, on a machine that has none.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -13,8 +14,10 @@ struct Grid {
 };
 
 struct Block {
-  Block(int x, int y = 1) : x(x), y(y) {}
-  unsigned x, y;
+  Block(int x, int y = 1, int z = 1, size_t shared_bytes = 0)
+      : x(x), y(y), z(z), shared_bytes(shared_bytes) {}
+  unsigned x, y, z;
+  size_t shared_bytes;  // beyond those that the kernel declares
 };
 
 struct IpcHandle {
@@ -26,7 +29,10 @@ class Device {
   static Device& at(int index);
 
   int capability_major() const { return capability_major_; }
-  int sm_count() const { return sm_count_; }
+  int capability_minor() const { return capability_minor_; }
+  int sm_count() const { return std::min(sm_count_, sm_limit_); }
+  // So that tests can launch the grids of a smaller card.
+  void limit_sms(int count) { sm_limit_ = count; }
 
   // Straight from the driver: torch's expandable segments cannot be shared through IPC.
   std::shared_ptr<void> allocate(size_t bytes) const;
@@ -35,11 +41,12 @@ class Device {
   // Where kernels reach this address of pinned host memory. Fails for any other memory.
   void* pinned(void* host_address) const;
 
-  // `image` is a cubin or PTX that defines `kernels`.
-  void load(const std::string& image, const std::vector<std::string>& kernels);
+  // `file` is a cubin or PTX that defines `kernels`. They replace others of the same names.
+  void load(const std::string& file, const std::vector<std::string>& kernels);
 
   // How many blocks of this kernel the whole device runs at once.
   int resident_blocks(const std::string& kernel, int threads) const;
+  int max_threads(const std::string& kernel) const;
 
   template <class Args>
   void launch(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
@@ -63,6 +70,6 @@ class Device {
                          void* args) const;
 
   void* context_;
-  int sm_count_, capability_major_;
-  std::unordered_map<std::string, void*> functions_;
+  int sm_count_, sm_limit_ = INT32_MAX, capability_major_, capability_minor_;
+  std::unordered_map<std::string, void*> modules_, functions_;
 };

@@ -31,8 +31,8 @@ class Norm {
 
   explicit operator bool() const { return weight_.has_value(); }
 
-  void require_room_in_gemv(const Tensor& x, bool on_tensor_cores) const {
-    if (*this && (on_tensor_cores || x.size(0) > 1 || norm_threads(x) > kGemvMaxThreads)) {
+  void require_room_in_gemv(const Tensor& x, bool is_invariant) const {
+    if (*this && (is_invariant || x.size(0) > 1 || norm_threads(x) > kGemvMaxThreads)) {
       x.refuse("be one token of up to " + std::to_string(kGemvMaxThreads * kGroupSize) +
                " values on the FP32 cores, to be normed on the way");
     }

@@ -66,22 +66,21 @@ __device__ __forceinline__ void down(const ExpertArgs& args) {
       __float2half(total);
 }
 
-// A block takes 32 rows of one expert through all of that expert's tokens.
+// A block takes some rows of one expert through all of that expert's tokens.
 template <class Quad>
 __device__ __forceinline__ void grouped(const GroupedArgs& args) {
-  constexpr int kTiles = 2;
-  __shared__ MmaPartials<kTiles> partials;
   const PackedWeight weight = expert_of(args.weight, blockIdx.y);
+  const RowTile rows{weight, blockIdx.x * blockDim.z + threadIdx.z, args.gated};
   const int end = min(__ldg(args.starts + blockIdx.y + 1), args.rows);
 #pragma unroll 1
-  for (int first = max(__ldg(args.starts + blockIdx.y), 0); first < end;
-       first += kTiles * kMmaTokens) {
-    const MmaLane at{weight, static_cast<const HalfGroup*>(args.x) + size_t(first) * weight.groups,
-                     end - first, args.gated, int(blockIdx.x)};
-    mma_narrow<Quad, kTiles, false>(at, partials, [&](int token, int output, __half value) {
-      const size_t row = args.places ? __ldg(args.places + first + token) : first + token;
-      if (row < args.rows) static_cast<__half*>(args.out)[row * at.outputs() + output] = value;
-    });
+  for (int first = max(__ldg(args.starts + blockIdx.y), 0); first < end; first += kGroupedTokens) {
+    mma<Quad, kGroupedTokens / kTileTokens>(
+        rows, static_cast<const HalfGroup*>(args.x) + size_t(first) * weight.groups, end - first,
+        blockDim.y, [&](int token, int output, __half value) {
+          const size_t row = args.places ? __ldg(args.places + first + token) : first + token;
+          if (row < args.rows)
+            static_cast<__half*>(args.out)[row * rows.outputs() + output] = value;
+        });
     __syncthreads();  // the partials have been read
   }
 }

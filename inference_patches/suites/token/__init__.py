@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs, releases
-from inference_patches.runtime import devices
 from inference_patches.serving import launch
 from inference_patches.serving.arguments import CommandLine, words_of
 from inference_patches.suites import baselines, stream
@@ -47,8 +46,6 @@ def _twin_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
     }
     if baselines.has_marlin(device):
         environments["marlin"] = twin.with_only() | baselines.MARLIN_ENVIRONMENT
-    if not devices.is_real_volta(device):
-        del environments["invariant"]  # all its tokens would time the emulation
     contenders = {
         name: twin.Contender(environment, [*_TWIN_ARGUMENTS, profile.argument(scratch / name)])
         for name, environment in environments.items()
@@ -97,19 +94,15 @@ def _measure(rounds: Rounds, scratch: Path, device: torch.device) -> Report:
             notes += servers["ours"].route_reports()[:1]
         _time(servers, times, notes)
         kernels |= {name: profile.measure(servers[name], scratch / name) for name in servers}
-    report = summarize(times, kernels, emulated=not devices.is_real_volta(device))
+    report = summarize(times, kernels)
     return Report([*report.rows, cases.truncation_row(device)], notes + report.notes)
 
 
-def summarize(times: Times, kernels: Mapping[str, list[profile.Kernel]], emulated: bool) -> Report:
-    """`emulated` says that this card has no m8n8k4, on which our batches run."""
+def summarize(times: Times, kernels: Mapping[str, list[profile.Kernel]]) -> Report:
     rows: dict[str, dict[str, Any]] = {
         case: {"case": case} | {f"{n}_us": round(statistics.median(t), 1) for n, t in runs.items()}
         for case, runs in times.items()
     }
-    for case, row in rows.items():
-        if emulated and case.endswith("clients"):
-            row["label"] = "emulated m8n8k4"
     for name, step in kernels.items():
         if step:
             rows[cases.ONE_CLIENT][f"{name}_kernels"] = round(sum(k.launches for k in step))
