@@ -5,8 +5,10 @@ import torch
 from hypothesis import settings
 
 from inference_patches import envs
+from inference_patches.runtime import devices
 from inference_patches.serving.launch import LOOPBACK, SILENT
 from inference_patches.synthetic import shapes, writer
+from tests.support.tensors import AS_V100, GPUS
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -30,13 +32,19 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --full"))
 
 
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.fixture(autouse=True)
+def _kernel_build(request):
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    devices.imitate_v100(parameters.get("device") == AS_V100)
+
+
+@pytest.fixture(scope="session", params=["cpu", *GPUS])
 def device(request):
     """The references on a CPU and the kernels on a GPU, under the same tests."""
     from inference_patches.ops import hc
     from inference_patches.suites.decode import samples
 
-    device = torch.device(request.param)
+    device = torch.device("cpu" if request.param == "cpu" else "cuda:0")
     samples.prepare(device)
     hc.prepare(device)
     return device

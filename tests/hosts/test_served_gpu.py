@@ -35,6 +35,7 @@ CASES = {
     "tp4-unfused": (4, TEXT, served.FUSIONS_OFF | {"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}),
     "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
     "busy": (1, BUSY, {}),
+    "own-build": (1, [*TEXT, *MTP], {"STANDIN_OWN_BUILD": "1"}),
     "speculation": (1, [*TEXT, *MTP], {}),
     "invariant": (1, [*BUSY, "--no-enable-prefix-caching"], INVARIANT),
     "invariant-speculation": (1, [*TEXT, *MTP], INVARIANT),
@@ -91,7 +92,7 @@ def model_for(name, checkpoint, scratch):
         return with_draft_layer(with_an_overflow(checkpoint, scratch / f"{name}-overflow"), folder)
     if name == "chat":
         return demo_checkpoint("chat")
-    if name in ("speculation", "invariant", "invariant-speculation"):
+    if name in ("speculation", "own-build", "invariant", "invariant-speculation"):
         return with_draft_layer(checkpoint, folder)
     return layouts.as_gptq(checkpoint, folder) if name == "gptq" else checkpoint
 
@@ -175,7 +176,7 @@ def test_lora_keeps_the_unfused_route(ready, oracle):
     assert served.worst_distance(ready[0], oracle) <= served.TOLERANCE
 
 
-@on("speculation")
+@on("speculation", "own-build")
 def test_speculation_keeps_the_fusions(ready, checkpoint, scratch):
     draft, target = sorted(ready[0].route_reports(), key=len)
     assert "decoder: 1 fused" in draft and "1 Volta with an FP16 cache" in draft

@@ -9,9 +9,11 @@ from inference_patches.ops import attention
 from inference_patches.ops.attention import prefill
 from inference_patches.runtime import workspace
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
+from inference_patches.runtime import devices
 from tests.oracles.attention import causal_attention, nearest_e4m3
+from inference_patches.runtime import devices
 from tests.oracles.weights import roundings
-from tests.support.tensors import poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, poisoned, same_bits
 
 GPU = torch.device("cuda:0")
 CACHES = pytest.mark.parametrize("e4m3", [False, True], ids=["fp16", "e4m3"])
@@ -58,16 +60,15 @@ def test_decode_round_the_edges_of_large_blocks(device, e4m3):
     assert_decode_is_exact(sample(RANK_OF_27B, [(2, n) for n in lengths], e4m3, device))
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @CACHES
 @pytest.mark.parametrize("heads", [RANK_OF_27B, Heads(32, 8, 128, 16), Heads(8, 4, 64, 48)])
-def test_decode_round_the_edges_of_the_splits(e4m3, heads):
-    attention.prepare(GPU)
-    splits = 2 * torch.cuda.get_device_properties(GPU).multi_processor_count // heads.kv
+def test_decode_round_the_edges_of_the_splits(device, e4m3, heads):
+    splits = 2 * devices.sm_count(device) // heads.kv
     step = 4096 // heads.size
     edges = [step * steps for steps in (1, 2, 62, 64, 263, 8 * splits - 1, 8 * splits, 9 * splits)]
     # Three queries see one token less than the edge, the edge, and one more.
-    assert_decode_is_exact(sample(heads, [(3, edge + 1) for edge in edges], e4m3, GPU))
+    assert_decode_is_exact(sample(heads, [(3, edge + 1) for edge in edges], e4m3, device))
 
 
 @given(data=st.data())

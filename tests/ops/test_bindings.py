@@ -55,12 +55,12 @@ FP8, NVFP4 = weight("fp8", 8), weight("nvfp4", 8)
 VALID = {
     "linear": {
         **{"x": half(2, 32), "norm": None, "weight": NVFP4},
-        **{"gated": False, "on_tensor_cores": False, "out": half(2, 8)},
+        **{"gated": False, "is_invariant": False, "out": half(2, 8)},
     },
     "dequantize": {"weight": FP8, "columns": 32, "workspace": half(256)},
     "gdn_projection": {
         "x": half(1, 32),
-        **{"norm": stream_norm(1), "qkvz": FP8, "ba": weight("fp16", 4), "on_tensor_cores": False},
+        **{"norm": stream_norm(1), "qkvz": FP8, "ba": weight("fp16", 4), "is_invariant": False},
         **{"qkv": half(1, 5), "z": half(1, 3), "b": half(1, 2), "a": half(1, 2)},
         "cleared": half(1, 3),
     },
@@ -153,8 +153,8 @@ VALID = {
         ("dequantize", {"workspace": half(255)}, "workspace must hold 256 values"),
         ("dequantize", {"workspace": half(256).float()}, "workspace must have dtype float16"),
         ("dequantize", {"columns": -16}, "multiple of 16"),
-        ("gdn_projection", {"x": half(17, 32)}, "at most 16 rows"),
-        ("gdn_projection", {"on_tensor_cores": True}, "on the FP32 cores"),
+        ("gdn_projection", {"x": half(65, 32)}, "at most 64 rows"),
+        ("gdn_projection", {"is_invariant": True}, "on the FP32 cores"),
         ("gdn_projection", {"ba": NVFP4}, "ba must be fp16 or in the format of qkvz"),
         ("gdn_projection", {"qkv": half(1, 8)}, "leave rows of qkvz for z"),
         ("gdn_projection", {"z": half(1, 2)}, r"z must have shape \[1, 3\]"),

@@ -42,7 +42,7 @@ def test_the_gated_product_agrees_with_fp64_for_every_gate(device, silu):
 
 
 @FORMATS
-@pytest.mark.parametrize("tokens", [1, 2, 9, 17, 64, 65])
+@pytest.mark.parametrize("tokens", [1, 2, 9, 17, 65, 193])
 @pytest.mark.parametrize(("rows", "columns"), [(16, 48), (208, 5120), (48, 6144)])
 def test_keeps_the_bits_of_norm_linear_and_activation(device, format, tokens, rows, columns):
     stored = random_stored(format, rows, columns, device)
@@ -58,11 +58,9 @@ def test_keeps_the_bits_of_norm_linear_and_activation(device, format, tokens, ro
     torch.testing.assert_close(out.cpu().double(), gate * gate.sigmoid() * up, rtol=5e-3, atol=5e-3)
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @FORMATS
-def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch, format):
-    device = torch.device("cuda:0")
-    gdn_projection.prepare(device)
+def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(device, monkeypatch, format):
     weight, ba = (pack(random_stored(*s, 5120, device)) for s in ((format, 8704), ("fp16", 24)))
     inputs = [norm_sample(1, 5120, device) for _ in range(200)]
     unfused = [
@@ -78,7 +76,7 @@ def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(monkeypatch, 
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4"])
-@pytest.mark.parametrize("tokens", [1, 5, 16, 17])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 17, 64, 65])
 @ON_KERNELS
 def test_the_gdn_projection_keeps_the_bits_of_a_norm_and_two_linears(device, format, tokens):
     x, norm = norm_sample(tokens, 2560, device)
@@ -99,7 +97,7 @@ def test_in_the_invariant_mode_a_row_has_the_same_bits_anywhere(
 ):
     monkeypatch.setenv("VLLM_SM70_BATCH_INVARIANT", "1")
     weight, ba = (pack(random_stored(*s, columns, device)) for s in ((format, 80), ("fp16", 6)))
-    x, norm = norm_sample(150, columns, device)
+    x, norm = norm_sample(200, columns, device)
 
     def in_batches_of(tokens):
         results = []
@@ -110,7 +108,7 @@ def test_in_the_invariant_mode_a_row_has_the_same_bits_anywhere(
         return torch.cat(results)
 
     alone = in_batches_of(1)
-    assert all(same_bits(in_batches_of(m), alone) for m in (2, 8, 9, 16, 17, 32, 33, 64, 65, 150))
+    assert all(same_bits(in_batches_of(m), alone) for m in (2, 8, 9, 16, 17, 32, 33, 64, 65, 200))
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

@@ -5,7 +5,7 @@ from inference_patches.ops import gdn_projection, linear
 from inference_patches.runtime import devices
 from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, roundings
-from tests.support.tensors import activations, poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 
 # Hidden size, and the widths of qkv, z and b.
 SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (48, 50, 50, 48)]
@@ -25,9 +25,9 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
     [
         (shape, tokens, FORMATS[0])
         for shape in [*SHAPES, (40, 50, 50, 48)]
-        for tokens in (1, 2, 9, 65)
+        for tokens in (1, 2, 9, 32, 64, 65)
     ]
-    + [(shape, m, formats) for shape in SHAPES[1:] for m in (1, 7, 16) for formats in FORMATS[1:]],
+    + [(shape, m, formats) for shape in SHAPES[1:] for m in (1, 7, 16, 40) for formats in FORMATS[1:]],
 )
 def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens, formats):
     hidden, *widths = (*shape, shape[3], shape[2])
@@ -42,15 +42,13 @@ def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, token
     joined = torch.cat(outputs[:4], dim=1)
     assert same_bits(joined, torch.cat((linear.linear(x, qkvz), linear.linear(x, ba)), dim=1))
     exact = x.cpu().double() @ torch.cat([dense(weight) for weight in stored]).T
-    assert roundings(joined, exact) <= (1.5 if tokens <= 64 else 2.5)
+    assert roundings(joined, exact) <= 1.5
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @pytest.mark.parametrize("formats", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 4, 16])
-def test_a_small_batch_is_one_launch_with_the_same_bits(monkeypatch, formats, tokens):
-    device = torch.device("cuda:0")
-    gdn_projection.prepare(device)
+@pytest.mark.parametrize("tokens", [1, 4, 16, 64])
+def test_a_small_batch_is_one_launch_with_the_same_bits(device, monkeypatch, formats, tokens):
     qkvz, ba = map(pack, random_layer(*SHAPES[0], device, formats))
     inputs = activations(500, 5120, device).split(tokens)
     unfused = [torch.cat(gdn_projection.unfused(x, qkvz, ba, 2560), dim=1) for x in inputs]

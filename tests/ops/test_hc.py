@@ -5,7 +5,7 @@ from inference_patches.ops import hc
 from inference_patches.ops.hc import contract
 from tests.oracles import hyper_connection as oracle
 from tests.support.hyper_connection import random_inputs, random_weights
-from tests.support.tensors import poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, poisoned, same_bits
 
 DTYPES = [torch.float16, torch.bfloat16]
 SIZES = [(2560, 320), (8, 8), (264, 72), (8192, 16)]  # hidden and low rank
@@ -60,15 +60,13 @@ def test_combining_apart_changes_no_bit(device, dtype, injected):
         assert same_bits(combined, inputs.state + inputs.block_output.repeat(1, 4))
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "lowrank"), [*SIZES, (3072, 160), (2056, 120)])
 @pytest.mark.parametrize("given", [1, 2, 3])
 def test_a_token_has_the_same_bits_in_its_fused_launches_and_in_any_batch(
-    dtype, hidden, lowrank, given
+    device,    dtype, hidden, lowrank, given
 ):
-    device = torch.device("cuda:0")
-    hc.prepare(device)
     weights = random_weights(hidden, lowrank, dtype, device, shared_norm=given == 2)
     for _ in range(20):
         inputs = random_inputs(8, hidden, dtype, device)[:given]

@@ -8,15 +8,15 @@ from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
 from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, roundings
-from tests.support.tensors import activations, poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 
 FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16"]
 # Round every dispatch threshold and tile edge.
-TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 63, 64, 65]
+TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 32, 33, 64, 65, 192, 193]
 
 
 def limit(tokens):
-    return 1.5 if tokens <= 64 else 2.5
+    return 1.5 if tokens <= 192 else 2.5
 
 
 def run(x, weight):
@@ -62,17 +62,17 @@ def test_agrees_with_fp64(device, format, rows, columns):
         assert roundings(run(x, weight), x.cpu().double() @ exact.T) <= limit(tokens)
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 @pytest.mark.parametrize(
     ("rows", "columns"), [(4120, 5120), (5120, 1536), (5122, 8704), (16390, 5120), (300001, 64)]
 )
-def test_blocks_that_take_several_quads(format, rows, columns):
-    device = torch.device("cuda:0")
-    linear.prepare(device)
+def test_layers_that_fill_the_card(device, format, rows, columns):
     stored = random_stored(format, rows, columns, device)
-    x = activations(1, columns, device)
-    assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 1.5
+    weight, exact = pack(stored), dense(stored).to(device)
+    for tokens in (1, 8, 16, 32, 100):
+        x = activations(tokens, columns, device)
+        assert roundings(run(x, weight), (x.double() @ exact.T).cpu()) <= 1.5
 
 
 @given(data=st.data())
@@ -102,7 +102,7 @@ def test_large_sums_do_not_overflow(device, tokens):
     assert ((out - 5120 * 6 * 448 * 1e-5 * 8).abs() <= 1).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 16, 80])
+@pytest.mark.parametrize("tokens", [1, 4, 16, 80, 208])
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_every_code_and_scale_is_exact(device, format, tokens):
     finite = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8)
@@ -118,9 +118,9 @@ def test_every_code_and_scale_is_exact(device, format, tokens):
             "weight_global_scale": torch.ones(1),
         }
     weight = pack({name: tensor.to(device) for name, tensor in stored.items()})
-    one_hot = torch.eye(16, dtype=torch.half, device=device).repeat(5, 1)
+    one_hot = torch.eye(16, dtype=torch.half, device=device).repeat(13, 1)
     out = torch.cat([run(x, weight) for x in one_hot.split(tokens)])
-    assert torch.equal(out.cpu().double(), dense(stored).T.repeat(5, 1))
+    assert torch.equal(out.cpu().double(), dense(stored).T.repeat(13, 1))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -141,7 +141,7 @@ def test_all_routes_agree_on_an_outlier_row(device, format):
 def test_a_weight_larger_than_the_workspace_takes_several_turns(device, format, monkeypatch):
     monkeypatch.setattr(workspace, "WORKSPACE_BYTES", 70 * 256 * 2)
     stored = random_stored(format, 203, 256, device)
-    x = activations(65, 256, device)
+    x = activations(193, 256, device)
     assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 2.5
     assert workspace.get(device)[70 * 256 : 1 << 21].isnan().all()
     assert torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
@@ -172,7 +172,7 @@ def test_a_call_outside_the_contract_says_why(device, change, message):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("tokens", [1, 5, 200])
 def test_opcheck(device, format, tokens):
     arguments = (
         torch.randn(tokens, 64).half().to(device),
@@ -204,35 +204,28 @@ def test_compiled_for_prefill_it_still_decodes_with_the_decode_kernel(device, mo
     assert same_bits(graph(*arguments)[0], linear.linear(token, weight))
 
 
-@pytest.mark.gpu
-def test_up_to_64_tokens_are_one_launch_on_the_packed_weight(monkeypatch):
-    device = torch.device("cuda:0")
-    linear.prepare(device)
+@ON_KERNELS
+def test_up_to_192_tokens_are_one_launch_on_the_packed_weight(device, monkeypatch):
     weight = pack(random_stored("nvfp4", 256, 512, device))
     launches, launch = [], devices.launch
     monkeypatch.setattr(devices, "launch", lambda *args: (launches.append(args[0]), launch(*args)))
-    for tokens in range(1, 65):
+    for tokens in range(1, 193):
         linear.linear(activations(tokens, 512, device), weight)
-    assert launches == ["linear"] * 64
+    assert launches == ["linear"] * 192
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @pytest.mark.parametrize("format", FORMATS)
-def test_in_a_batch_a_token_keeps_its_bits(format):
-    device = torch.device("cuda:0")
-    linear.prepare(device)
+@pytest.mark.parametrize("tokens", [7, 16, 100])
+def test_a_token_has_the_same_bits_at_any_place_of_its_batch(device, format, tokens):
     weight = pack(random_stored(format, 100, 1040, device))
-    x = activations(64, 1040, device)
-    whole = linear.linear(x, weight)
-    for start, stop in [(0, 2), (5, 13), (3, 20)]:
-        assert same_bits(linear.linear(x[start:stop], weight), whole[start:stop])
+    x, order = activations(tokens, 1040, device), torch.randperm(tokens)
+    assert same_bits(linear.linear(x[order], weight), linear.linear(x, weight)[order])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 4, 70])
-def test_replays_in_a_cuda_graph(tokens):
-    device = torch.device("cuda:0")
-    linear.prepare(device)
+@ON_KERNELS
+@pytest.mark.parametrize("tokens", [1, 4, 70, 200])
+def test_replays_in_a_cuda_graph(device, tokens):
     weight = pack(random_stored("fp8", 100, 512, device))
     x = activations(tokens, 512, device)
     assert devices.is_aligned(x)

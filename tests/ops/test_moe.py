@@ -6,7 +6,7 @@ import torch
 from inference_patches.ops import moe
 from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, rounding_variance
-from tests.support.tensors import activations, poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 
 ENOUGH_TOKENS = 64
 
@@ -92,11 +92,9 @@ def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens)
     assert guards_intact() and same_bits(out, again)
 
 
-@pytest.mark.gpu
+@ON_KERNELS
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_a_graph_follows_new_choices(tokens):
-    device = torch.device("cuda:0")
-    moe.prepare(device)
+def test_a_graph_follows_new_choices(device, tokens):
     experts, *_ = random_experts("nvfp4", 16, 256, 32, device)
     x, logits = activations(tokens, 256, device), random_logits(tokens, 16, device)
     moe.moe(x, logits, 4, True, experts)

@@ -2,6 +2,7 @@
 
 vLLM, torch and Triton then choose what they would on Volta. It shows code paths, never speed.
 With STANDIN_AMPERE=1, for a vLLM that has no Volta code, vLLM alone sees capability 8.0 instead.
+With STANDIN_OWN_BUILD=1, our kernels keep the card's own tensor-core instruction and grids.
 """
 
 import functools
@@ -9,6 +10,7 @@ import os
 
 import torch
 
+from inference_patches.runtime import devices
 from inference_patches.suites.baselines.volta_triton import generate_for_volta
 
 SMS = 80
@@ -119,6 +121,7 @@ def register():
         _report_capability(platform, 8)
     elif (major, minor) != (7, 0):
         generate_for_volta()
+        devices.imitate_v100("STANDIN_OWN_BUILD" not in os.environ)
         _disguise_for_vllm_and_torch(platform)
     if "STANDIN_MEMORY" in os.environ:
         report_a_small_card()

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+# The card with its own build, and with a V100's tensor-core instruction and grids.
+AS_V100 = "as_v100"
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda:0", AS_V100)]
 # For a test that on a CPU would compare the reference with itself.
-ON_KERNELS = pytest.mark.parametrize(
-    "device", [pytest.param("cuda:0", marks=pytest.mark.gpu)], indirect=True
-)
+ON_KERNELS = pytest.mark.parametrize("device", GPUS, indirect=True)
 
 GUARD = 40
 

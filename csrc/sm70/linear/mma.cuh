@@ -42,6 +42,8 @@ __device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const Quad&
     }
 #pragma unroll
     for (int first = 0; first < kQuadRows; first += MmaTile::kRowsAtOnce) {
+      // Never taken. Without a branch, ptxas starts so many products at once that sm_70 spills.
+      if (MmaTile::kKeepsGroupsApart && kTiles == 4 && blockDim.x <= first) continue;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const HalfGroup values = takes_turns && own != turn ? HalfGroup{} : x[tile];
