@@ -62,7 +62,9 @@ def _check_every_code(device: torch.device) -> Iterator[Check]:
             "weight_global_scale": one,
         },
     }
-    x = torch.eye(16, dtype=torch.float16, device=device).repeat(linear.MAX_KERNEL_TOKENS // 16 + 1, 1)
+    x = torch.eye(16, dtype=torch.float16, device=device).repeat(
+        linear.MAX_KERNEL_TOKENS // 16 + 1, 1
+    )
     for name, stored in cases.items():
         weight = pack(stored)
         exact = (x.double() @ exact_weight(stored).T).half() + 0  # + 0 turns -0 into 0

@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 
 from inference_patches.ops import attention
 from inference_patches.ops.attention import prefill
-from inference_patches.runtime import workspace
+from inference_patches.runtime import devices, workspace
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
-from inference_patches.runtime import devices
 from tests.oracles.attention import causal_attention, nearest_e4m3
-from inference_patches.runtime import devices
 from tests.oracles.weights import roundings
 from tests.support.tensors import ON_KERNELS, poisoned, same_bits
 

@@ -27,7 +27,12 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
         for shape in [*SHAPES, (40, 50, 50, 48)]
         for tokens in (1, 2, 9, 32, 64, 65)
     ]
-    + [(shape, m, formats) for shape in SHAPES[1:] for m in (1, 7, 16, 40) for formats in FORMATS[1:]],
+    + [
+        (shape, m, formats)
+        for shape in SHAPES[1:]
+        for m in (1, 7, 16, 40)
+        for formats in FORMATS[1:]
+    ],
 )
 def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens, formats):
     hidden, *widths = (*shape, shape[3], shape[2])

@@ -65,7 +65,7 @@ def test_combining_apart_changes_no_bit(device, dtype, injected):
 @pytest.mark.parametrize(("hidden", "lowrank"), [*SIZES, (3072, 160), (2056, 120)])
 @pytest.mark.parametrize("given", [1, 2, 3])
 def test_a_token_has_the_same_bits_in_its_fused_launches_and_in_any_batch(
-    device,    dtype, hidden, lowrank, given
+    device, dtype, hidden, lowrank, given
 ):
     weights = random_weights(hidden, lowrank, dtype, device, shared_norm=given == 2)
     for _ in range(20):
