@@ -1,6 +1,7 @@
 // The sizes that the kernels were built for. The contracts in ops/ read them from here.
 #include "bindings/support/binding.h"
 #include "common/peer_links.h"
+#include "sm70/attention.h"
 #include "sm70/gdn_core.h"
 #include "sm70/gdn_projection.h"
 #include "sm70/hc.h"
@@ -17,6 +18,7 @@ const std::pair<const char*, int> kLimits[] = {
     {"mma_tokens", kMmaMaxTokens},
     {"norm_width", kNormMaxThreads * kGroupSize},
     {"projection_tokens", kProjectionMaxTokens},
+    {"softmax_keys", kSoftmaxMaxKeys},
     {"gdn_key_size", kGdnKeySize},
     {"gdn_taps", kGdnTaps},
     {"gdn_block_rows", kGdnBlockRows},

@@ -48,6 +48,14 @@ __device__ __forceinline__ uint4 stream_early(const uint4* address) {
   return value;
 }
 
+__device__ __forceinline__ uint2 stream_early(const uint2* address) {
+  uint2 value;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(address));
+  return value;
+}
+
 __device__ __forceinline__ unsigned stream_early(const unsigned* address) {
   unsigned value;
   asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(address));
@@ -56,6 +64,12 @@ __device__ __forceinline__ unsigned stream_early(const unsigned* address) {
 
 __device__ __forceinline__ float stream_early(const float* address) {
   return __uint_as_float(stream_early(reinterpret_cast<const unsigned*>(address)));
+}
+
+// A word's lower or upper two bytes, each widened to 16 bits.
+__device__ __forceinline__ unsigned sign_extended_bytes(unsigned word, bool upper) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(upper ? 0xb3a2 : 0x9180));
+  return word;
 }
 
 // The compiler would compute this anew in each turn of a loop, to save one register.

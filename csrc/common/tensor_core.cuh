@@ -1,4 +1,4 @@
-// The one place where builds differ: Volta's m8n8k4, or from sm_75 on m16n8k8.
+// Where the builds differ: Volta's m8n8k4, or from sm_75 on m16n8k8.
 //
 // A warp multiplies a tile of 8 quads by 8 tokens, over a step of 4 groups. Either way a lane holds
 // one group of quad number member(lane), and the same group of token number member(lane). add()
@@ -10,6 +10,18 @@
 #include "common/tensor_core.h"
 
 #if __CUDA_ARCH__ >= 750
+
+__device__ __forceinline__ void mma_m16n8k8(float& c0, float& c1, float& c2, float& c3, unsigned a0,
+                                            unsigned a1, unsigned b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
+__device__ __forceinline__ void mma_m16n8k8(float (&c)[4], unsigned a0, unsigned a1, unsigned b) {
+  mma_m16n8k8(c[0], c[1], c[2], c[3], a0, a1, b);
+}
 
 // The instruction adds the four groups. Lane 4m + g ends with quad m for tokens 2g and 2g + 1.
 struct MmaTile {
@@ -26,11 +38,8 @@ struct MmaTile {
   __device__ __forceinline__ void add(const Quad& weights, const HalfGroup& x, int row, int i) {
 #pragma unroll
     for (int pair = i; pair < i + 2; ++pair) {
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-          "{%0, %1, %2, %3};"
-          : "+f"(sums[row][0]), "+f"(sums[row][1]), "+f"(sums[row + 1][0]), "+f"(sums[row + 1][1])
-          : "r"(weights.scaled_pair(row, pair)), "r"(weights.scaled_pair(row + 1, pair)),
-            "r"(x.pair(pair)));
+      mma_m16n8k8(sums[row][0], sums[row][1], sums[row + 1][0], sums[row + 1][1],
+                  weights.scaled_pair(row, pair), weights.scaled_pair(row + 1, pair), x.pair(pair));
     }
   }
 
@@ -49,6 +58,25 @@ struct MmaTile {
 };
 
 #else
+
+#define MMA_M8N8K4(layout)                                                                  \
+  asm("mma.sync.aligned.m8n8k4.row." layout                                                 \
+      ".f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9}, {%10, %11}, "           \
+      "{%0, %1, %2, %3, %4, %5, %6, %7};"                                                   \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]), "+f"(c[4]), "+f"(c[5]), "+f"(c[6]), \
+        "+f"(c[7])                                                                          \
+      : "r"(a0), "r"(a1), "r"(b0), "r"(b1))
+
+// A lane's four values of b run along K, or with kAcrossK, across it.
+template <bool kAcrossK = false>
+__device__ __forceinline__ void mma_m8n8k4(float (&c)[8], unsigned a0, unsigned a1, unsigned b0,
+                                           unsigned b1) {
+  if constexpr (kAcrossK) {
+    MMA_M8N8K4("row");
+  } else {
+    MMA_M8N8K4("col");
+  }
+}
 
 // A warp is four quad pairs. Each does a product of its own, here that of one group:
 //
@@ -77,13 +105,8 @@ struct MmaTile {
 
   template <class Quad>
   __device__ __forceinline__ void add(const Quad& weights, const HalfGroup& x, int row, int i) {
-    float (&own)[kSums] = sums[row];
-    asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
-        "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
-        : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3]), "+f"(own[4]), "+f"(own[5]),
-          "+f"(own[6]), "+f"(own[7])
-        : "r"(x.pair(i)), "r"(x.pair(i + 1)), "r"(weights.scaled_pair(row, i)),
-          "r"(weights.scaled_pair(row, i + 1)));
+    mma_m8n8k4(sums[row], x.pair(i), x.pair(i + 1), weights.scaled_pair(row, i),
+               weights.scaled_pair(row, i + 1));
   }
 
   __device__ __forceinline__ static unsigned owner(int i, unsigned lane, unsigned group) {

@@ -22,10 +22,7 @@ def _weight(server: Server, *shape: int) -> torch.Tensor:
 
 
 def of_attention(heads: Heads, server: Server) -> str | None:
-    variants = {
-        "it has a sliding window": heads.is_windowed,
-        f"the cache is {heads.cache_type}": heads.cache_type not in CACHE_TYPES,
-    }
+    variants = {f"the cache is {heads.cache_type}": heads.cache_type not in CACHE_TYPES}
     return (
         heads.oddity
         or first(variants)

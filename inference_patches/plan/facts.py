@@ -50,8 +50,7 @@ class Heads(NamedTuple):
     size: int
     kv_count: int
     cache_type: str
-    is_windowed: bool = False
-    oddity: str | None = None  # whatever else makes it more than causal attention
+    oddity: str | None = None  # whatever else makes it more than softmax attention
 
 
 @dataclass(frozen=True)
@@ -89,14 +88,12 @@ class Model:
         if self.has_gdn_layers:
             every = text.get("full_attention_interval", 4)
             return ["linear_attention" if (n + 1) % every else "full_attention" for n in numbers]
-        is_windowed = text.get("sliding_window") and text.get("use_sliding_window", True)
-        return ["sliding_attention" if is_windowed else "full_attention" for _ in numbers]
+        return ["full_attention" for _ in numbers]
 
-    def heads(self, layer_type: str, server: Server) -> Heads:
+    def heads(self, server: Server) -> Heads:
         text, count = self.text, self.text["num_attention_heads"]
         return Heads(
             text.get("head_dim") or text["hidden_size"] // count,
             max(1, (text.get("num_key_value_heads") or count) // server.ranks),
             server.cache_type,
-            layer_type == "sliding_attention",
         )

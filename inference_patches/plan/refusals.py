@@ -61,4 +61,4 @@ def check(plan: Plan) -> None:
             f"option: {envs.ATTENTION.name}=1 brings Volta attention."
         )
     if server.cache_type.startswith("fp8") and "num_attention_heads" in model.text:
-        plan.attention(model.heads("full_attention", server))
+        plan.attention(model.heads(server))

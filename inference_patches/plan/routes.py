@@ -120,10 +120,10 @@ class Plan:
 
     @property
     def attention_refusal(self) -> str | None:
-        """Why some kind of the model's attention layers stays the host's."""
-        kinds = sorted(set(self.model.layer_types) - {"linear_attention"})
-        reasons = (self.attention(self.model.heads(kind, self.server)).reason for kind in kinds)
-        return next(filter(None, reasons), None)
+        """Why the model's attention layers stay the host's."""
+        if set(self.model.layer_types) <= {"linear_attention"}:
+            return None
+        return self.attention(self.model.heads(self.server)).reason
 
     def _norm_refusal(self) -> str | None:
         return self.found.get("gated norm") or contracts.of_gated_norm(self.model, self.server)
@@ -187,7 +187,7 @@ class Plan:
             return reason
         if reason := self._row_refusal() or self._recurrence_refusal() or self._norm_refusal():
             return reason
-        if not self.attention(model.heads("full_attention", server)).is_ours:
+        if not self.attention(model.heads(server)).is_ours:
             return "attention is the host's"
         return self.found.get("decoder")
 

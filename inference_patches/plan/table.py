@@ -97,7 +97,7 @@ def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) ->
         if layer_type == "linear_attention" and model.has_gdn_layers:
             yield from of_gdn(plan.gdn(f"{layer}.linear_attn")).items()
         elif "attention" in layer_type and "num_attention_heads" in model.text:
-            yield "attention", plan.attention(model.heads(layer_type, server))
+            yield "attention", plan.attention(model.heads(server))
             if model.has_hyper_connections:
                 yield "sparse attention", Route("Volta")
 

@@ -73,5 +73,5 @@ def bench(device: torch.device) -> Report:
         f"At 128K, decode keeps {kept:.0%} of its speed at 1K.",
     ]
     if not devices.is_real_volta(device):
-        notes.append("Prefill runs this card's cuBLAS and torch kernels, not those for a V100.")
+        notes.append("Prefill runs this card's cuBLAS kernels, not those for a V100.")
     return Report(list(rows.values()), notes)

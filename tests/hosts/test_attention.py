@@ -51,7 +51,6 @@ def test_an_unusable_scale_stops_only_an_e4m3_cache(load, checkpoint, tmp_path, 
     ("change", "reason"),
     [
         ({"head_size": 96}, "heads are 96 wide"),
-        ({"sliding_window": 32}, "it has a sliding window"),
         ({"logits_soft_cap": 50.0}, "a cap on its logits"),
         ({"attn_type": "encoder_only"}, "not a causal decoder's"),
     ],

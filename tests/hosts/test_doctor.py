@@ -201,13 +201,9 @@ def test_a_checkpoint_that_cannot_run_is_one_fault(checkpoint, tmp_path, change,
     assert command is None and [message in fault.message for fault in diagnosis.faults()] == [True]
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [({"sliding_window": 32}, "a sliding window"), ({"head_dim": 96}, "96 wide")],
-)
-def test_attention_that_stays_slow_gets_a_warning(tmp_path, settings, reason):
-    diagnosis, options = examine(small_mistral(tmp_path, **settings), imagined("1x16"))
-    assert options and reason in messages(diagnosis, "warning")
+def test_attention_that_stays_slow_gets_a_warning(tmp_path):
+    diagnosis, options = examine(small_mistral(tmp_path, head_dim=96), imagined("1x16"))
+    assert options and "96 wide" in messages(diagnosis, "warning")
 
 
 def test_gptq_passes_through(checkpoint, tmp_path):

@@ -49,6 +49,7 @@ CASES = {
     "tp1-e4m3": (1, [*TEXT, E4M3], {}),
     "tp4-e4m3": (4, [*TEXT, E4M3], {}),
     "sliding-window": (1, [*SMALL, *NO_INDUCTOR], {}),
+    "odd-heads": (1, [*SMALL, *NO_INDUCTOR], {}),
     "experts": (1, TEXT, {}),
     "experts-tp2": (2, TEXT, {}),
     "clients": (1, TEXT, clients.ENVIRONMENT),
@@ -83,6 +84,8 @@ def model_for(name, checkpoint, scratch):
         return layouts.write(LAYOUTS[name], checkpoint, folder)
     if name == "sliding-window":
         return small_mistral(folder, sliding_window=32)
+    if name == "odd-heads":
+        return small_mistral(folder, head_dim=96)
     if name == "plain-decoder":
         return small_mistral(folder)
     if name.startswith("experts"):
@@ -297,15 +300,16 @@ def test_an_e4m3_cache_agrees_with_transformers(ready, checkpoint):
     agent.assert_reuses_the_prefix(server, rounding)
 
 
-@on("plain-decoder")
-def test_a_model_of_another_family_gets_our_attention(ready, checkpoint, scratch):
+@on("plain-decoder", "sliding-window")
+def test_a_model_of_another_family_gets_our_attention(names, ready, checkpoint, scratch):
     assert "attention: 2 Volta" in ready[0].route_reports()[0]
-    model = oracles.load(model_for("plain-decoder", checkpoint, scratch))
+    model = oracles.load(model_for(names[0], checkpoint, scratch))
     assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
-@on("sliding-window")
+@FIRST_HOST
+@on("odd-heads")
 def test_a_layer_that_our_attention_cannot_take_keeps_tritons(ready, checkpoint, scratch):
-    assert "attention: 2 host (it has a sliding window)" in ready[0].route_reports()[0]
-    model = oracles.load(model_for("sliding-window", checkpoint, scratch))
+    assert "attention: 2 host (heads are 96 wide" in ready[0].route_reports()[0]
+    model = oracles.load(model_for("odd-heads", checkpoint, scratch))
     assert served.worst_distance(ready[0], model) <= served.TOLERANCE

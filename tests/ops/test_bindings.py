@@ -15,6 +15,11 @@ def half(*size):
     return torch.zeros(size, dtype=torch.half)
 
 
+def attended():
+    given = {"cache": cache(), "queries": half(2, 6, 64), "rule": (1.0, 0, True, False)}
+    return given | {"gates": half(2, 6, 64), "out": half(2, 6, 64), "scratch": torch.zeros(8)}
+
+
 def weight(format, rows):
     return native_weight(pack(random_stored(format, rows, 32)))
 
@@ -84,13 +89,21 @@ VALID = {
         "values": half(5, 2, 64),
         "slots": ints(5).long(),
     },
-    "attention.gather": {"cache": cache(), "table": ints(2), "first": 9, "out": half(2, 23, 2, 64)},
-    "attention.decode": {
-        **{"cache": cache(), "queries": half(2, 6, 64), "starts": ints(3), "lengths": ints(2)},
-        **{"tables": ints(2, 3), "by_address": False, "max_queries": 1, "scale": 1.0},
-        "gates": half(2, 6, 64),
-        **{"out": half(2, 6, 64), "scratch": torch.zeros(8)},
+    "attention.gather": {
+        **{"cache": cache(), "table": ints(2), "first": 9, "length": 32},
+        "out": half(2, 24, 2, 64),
     },
+    "attention.softmax": {
+        **{"cache": cache(), "scores": torch.zeros(2, 3, 8), "sums": torch.zeros(2, 6, 64)},
+        **{"stats": torch.zeros(2, 6, 2), "group": 3, "first_seen": 1, "scale": 1.0},
+        "is_first": True,
+    },
+    "attention.decode": {
+        **attended(),
+        **{"starts": ints(3), "lengths": ints(2), "tables": ints(2, 3)},
+        **{"by_address": False, "max_queries": 1},
+    },
+    "attention.sequence": attended() | {"table": ints(2), "length": 32},
     "gdn_core.convolve": gdn() | {"out": torch.zeros(2, 512)},
     "gdn_core.recur": gdn()
     | {"qkv": torch.zeros(2, 512), "b": half(2, 2), "a": half(2, 2), "out": torch.zeros(2, 256)},
@@ -198,7 +211,13 @@ VALID = {
         ("attention.write", {"cache": cache(3, 2, 8, 2, 64)}, "multiple of 16 tokens"),
         ("attention.write", {"cache": cache(scales=3)}, "one for each KV head"),
         ("attention.write", {"values": half(4, 2, 64)}, "values must have shape"),
-        ("attention.gather", {"first": 10}, "cover the tokens"),
+        ("attention.gather", {"length": 33}, "cover the tokens"),
+        ("attention.softmax", {"scores": torch.zeros(2, 7, 8)}, "no more rows than the sums"),
+        ("attention.softmax", {"scores": torch.zeros(2, 1, 8196)}, "up to 8192"),
+        ("attention.sequence", {"length": 33}, "cover the context"),
+        ("attention.sequence", {"length": 1}, "cover the context"),
+        ("attention.sequence", {"rule": (1.0, -1, True, False)}, "must be positive"),
+        ("attention.decode", {"by_address": True, "max_queries": 2}, "of one query"),
         ("attention.decode", {"queries": half(2, 5, 64)}, "whole number of heads"),
         ("attention.decode", {"starts": ints(2)}, "starts must have shape"),
         ("attention.decode", {"tables": ints(2, 3).long()}, "tables must have dtype int32"),

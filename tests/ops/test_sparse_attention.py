@@ -7,7 +7,7 @@ from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 from inference_patches.formats.stored_linear import to_e4m3
 from inference_patches.ops import attention, rotary, sparse_attention
 from inference_patches.ops.sparse_attention import HEADS, RING_WIDTH, SIZE, SPAN, Rows, Tokens
-from tests.oracles.attention import causal_attention
+from tests.oracles.attention import exact_attention
 from tests.oracles.weights import roundings
 from tests.support.tensors import poisoned, same_bits
 
@@ -149,7 +149,7 @@ def test_each_token_sees_its_best_spans_and_its_open_one(
         best = sorted(range(len(scores)), key=lambda span: -scores[span])[: budget // SPAN]
         chosen = [SPAN * span + i for span in best for i in range(SPAN)]
         context = contexts[sequence][:, chosen + list(range(seen - seen % SPAN, seen))]
-        exact = causal_attention(inputs.queries[row, None], *context, 0.1)
+        exact = exact_attention(inputs.queries[row, None], *context, 0.1)
         exact = exact * inputs.gates[row].double().sigmoid()
         assert roundings(out[row], exact.flatten().cpu()) <= 2, row
 

@@ -1,16 +1,19 @@
-"""Causal attention and E4M3 rounding in FP64, from their definitions."""
+"""Attention and E4M3 rounding in FP64, from their definitions."""
 
 import torch
 
 from tests.oracles.weights import small_float
 
 
-def causal_attention(queries, keys, values, scale):
+def exact_attention(queries, keys, values, scale, window=0, is_causal=True):
     """[token, head, size]. The queries are those of the last tokens."""
     group = queries.shape[1] // keys.shape[1]
     rows = torch.empty_like(queries, dtype=torch.float64)
     positions = torch.arange(len(keys), device=keys.device)
-    hidden = positions > positions[len(keys) - len(queries) :, None]
+    ahead = positions - positions[len(keys) - len(queries) :, None]
+    hidden = (ahead > 0) & is_causal
+    if window:
+        hidden |= ahead.abs() >= window
     for head in range(queries.shape[1]):
         scores = scale * queries[:, head].double() @ keys[:, head // group].double().T
         weights = (scores - scores.masked_fill(hidden, -torch.inf).amax(1, keepdim=True)).exp()

@@ -23,6 +23,7 @@ MODELS = {
     "flash-next": lambda _, folder: writer.write_checkpoint(folder, mixtures.TINY) or folder,
     "mistral": lambda _, folder: small_mistral(folder),
     "windowed": lambda _, folder: small_mistral(folder, sliding_window=32),
+    "odd heads": lambda _, folder: small_mistral(folder, head_dim=96),
     "gelu": lambda _, folder: small_mistral(folder, hidden_act="gelu"),
 }
 
@@ -58,7 +59,7 @@ def test_a_gpu_gets_the_newer(examine, model, typed):
     ("model", "typed", "reason"),
     [
         ("gptq", "", "the checkpoint is gptq"),
-        ("windowed", "", "it has a sliding window"),
+        ("odd heads", "", "96 wide"),
         ("gelu", "", "do not cover this architecture"),
         ("dense", "--enable-lora", "LoRA is on"),
         ("dense", "--cpu-offload-gb 1", "--cpu-offload-gb needs"),

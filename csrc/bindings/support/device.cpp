@@ -128,17 +128,23 @@ void Device::load(const std::string& file, const std::vector<std::string>& kerne
   }
 }
 
-void* Device::function(const std::string& kernel) const {
+void* Device::function(const std::string& kernel, size_t shared_bytes) const {
   const auto found = functions_.find(kernel);
   if (found == functions_.end()) throw std::runtime_error("kernel " + kernel + " is not loaded");
+  constexpr size_t kSharedBytesUnasked = 48 << 10;
+  constexpr int kSharedAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+  if (shared_bytes > kSharedBytesUnasked) {
+    DRIVER("cuFuncSetAttribute", found->second, kSharedAttribute, int(shared_bytes));
+  }
   return found->second;
 }
 
-int Device::resident_blocks(const std::string& kernel, int threads) const {
+int Device::resident_blocks(const std::string& kernel, Block block) const {
   const CurrentContext current(context_);
   int per_sm;
-  DRIVER("cuOccupancyMaxActiveBlocksPerMultiprocessor", &per_sm, function(kernel), threads,
-         size_t{0});
+  DRIVER("cuOccupancyMaxActiveBlocksPerMultiprocessor", &per_sm,
+         function(kernel, block.shared_bytes), int(block.x * block.y * block.z),
+         block.shared_bytes);
   return per_sm * sm_count();
 }
 
@@ -154,9 +160,9 @@ void Device::launch_with(const std::string& kernel, Grid grid, Block block, uint
                          void* args) const {
   const CurrentContext current(context_);
   void** const no_extras = nullptr;
-  DRIVER("cuLaunchKernel", function(kernel), unsigned(grid.x), unsigned(grid.y), 1u, block.x,
-         block.y, block.z, unsigned(block.shared_bytes), reinterpret_cast<void*>(stream), &args,
-         no_extras);
+  DRIVER("cuLaunchKernel", function(kernel, block.shared_bytes), unsigned(grid.x), unsigned(grid.y),
+         1u, block.x, block.y, block.z, unsigned(block.shared_bytes),
+         reinterpret_cast<void*>(stream), &args, no_extras);
 }
 
 void Device::launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,

@@ -45,7 +45,7 @@ class Device {
   void load(const std::string& file, const std::vector<std::string>& kernels);
 
   // How many blocks of this kernel the whole device runs at once.
-  int resident_blocks(const std::string& kernel, int threads) const;
+  int resident_blocks(const std::string& kernel, Block block) const;
   int max_threads(const std::string& kernel) const;
 
   template <class Args>
@@ -63,7 +63,7 @@ class Device {
 
  private:
   explicit Device(int index);
-  void* function(const std::string& kernel) const;
+  void* function(const std::string& kernel, size_t shared_bytes = 0) const;
   void launch_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                    void* args) const;
   void launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,

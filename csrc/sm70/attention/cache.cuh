@@ -6,13 +6,18 @@
 #include "sm70/attention.h"
 
 struct Fp16Cache {
+  static constexpr float kUndo = 1.0f;
   using Value = Bits16;
   using Unit = uint4;
+  using HalfUnit = uint2;
 
   __device__ __forceinline__ static float value(const Unit& unit, int i) {
     return value_of<Fp16>(unit, i);
   }
-  // What turns value() into the number that was stored.
+  // Values 2i and 2i + 1, as FP16.
+  __device__ __forceinline__ static unsigned pair(const unsigned* words, int i) { return words[i]; }
+  __device__ __forceinline__ static float scale(const PagedCache&, int, int) { return 1.0f; }
+  // What turns value() and pair() into the numbers that were stored.
   __device__ __forceinline__ static float factor(const PagedCache&, int, int) { return 1.0f; }
   __device__ __forceinline__ static Unit encode(const uint4& halves, const PagedCache&, int, int) {
     return halves;
@@ -32,8 +37,10 @@ __device__ __forceinline__ unsigned to_e4m3(float value) {
 }
 
 struct E4m3Cache {
+  static constexpr float kUndo = 0x1p8f;
   using Value = unsigned char;
   using Unit = uint2;
+  using HalfUnit = unsigned;
 
   // Times 2^-8. Bytes 1 and 3 of a word become one FP16 pair, and bytes 0 and 2 another.
   __device__ __forceinline__ static float value(const Unit& unit, int i) {
@@ -41,11 +48,15 @@ struct E4m3Cache {
     const float2 pair = to_floats((high & 0x80008000u) | (high >> 1 & 0x3f803f80u));
     return i & 2 ? pair.y : pair.x;
   }
+  // Times 2^-8 too.
+  __device__ __forceinline__ static unsigned pair(const unsigned* words, int i) {
+    return sign_extended_bytes(words[i / 2], i % 2) << 7 & 0xbf80bf80u;
+  }
   __device__ __forceinline__ static float scale(const PagedCache& cache, int k_or_v, int head) {
     return __ldg((k_or_v ? cache.scales[1] : cache.scales[0]) + head * cache.scale_stride);
   }
   __device__ __forceinline__ static float factor(const PagedCache& cache, int k_or_v, int head) {
-    return 0x1p8f * scale(cache, k_or_v, head);
+    return kUndo * scale(cache, k_or_v, head);
   }
   __device__ __forceinline__ static Unit encode(const uint4& halves, const PagedCache& cache,
                                                 int k_or_v, int head) {
@@ -108,17 +119,17 @@ __device__ __forceinline__ void write_cache(const CacheWriteArgs& args) {
   unit.write<Cache>(cache, __ldg(args.slots + unit.token), halves);
 }
 
+// Without the scales, so that nothing rounds. Past the context's end it repeats the last token.
 template <class Cache>
 __device__ __forceinline__ void gather_cache(const CacheGatherArgs& args) {
   const PagedCache& cache = args.cache;
   const CopiedUnit unit(cache);
   if (unit.token >= args.tokens) return;
-  const unsigned position = args.first + unit.token;
+  const unsigned position = min(args.first + unit.token, args.length - 1);
   const unsigned block = valid_block(cache, __ldg(args.table + position / cache.block_size));
   const auto stored = load_streaming(unit.in<Cache>(cache, block, position % cache.block_size));
-  const float factor = Cache::factor(cache, unit.k_or_v, unit.head);
   const size_t row = size_t(unit.k_or_v) * args.tokens + unit.token;
   static_cast<uint4*>(
       args.out)[(row * cache.kv_heads * cache.head_size + unit.column) / kUnitValues] =
-      make_unit<Fp16>([&](int i) { return Cache::value(stored, i) * factor; });
+      make_unit<Fp16>([&](int i) { return Cache::value(stored, i) * Cache::kUndo; });
 }

@@ -3,9 +3,8 @@
 
 #include "common/activations.cuh"
 #include "sm70/attention/cache.cuh"
+#include "sm70/attention/weights.cuh"
 #include "sm70/attention/work.cuh"
-
-constexpr float kLowestBase = -1e30f;
 
 // Four values of a softmax-weighted sum whose weights are 2^(score - base).
 struct WeightedSum {
@@ -37,8 +36,9 @@ __device__ __forceinline__ void merge(const DecodeArgs& args) {
   const int sequence_index = blockIdx.y / args.max_queries, query = blockIdx.y % args.max_queries;
   const Sequence sequence(args, sequence_index);
   const float factor = Cache::factor(args.cache, 1, head / args.group);
+  const int counted = args.split_counts[sequence_index];  // only of a sequence that had work
   if (query >= sequence.queries) return;
-  const int splits = split_count(args, sequence.seen_by(query), args.step_tokens);
+  const int splits = sequence.length > 0 ? counted : 0;
   const int first = first_partial(args, sequence_index, query, head), quad = threadIdx.x % kQuads;
   const size_t at = (size_t(sequence.first_query + query) * gridDim.x + blockIdx.x) * kQuads + quad;
   const uint2 gates = args.gates ? __ldg(static_cast<const uint2*>(args.gates) + at) : uint2{};
@@ -57,7 +57,7 @@ __device__ __forceinline__ void merge(const DecodeArgs& args) {
       parts[i] = __ldg(
           reinterpret_cast<const float4*>(args.partial_values + partial * head_size + column) +
           quad);
-      if (split >= splits) part_stats[i].x = 2 * kLowestBase;
+      if (split >= splits) part_stats[i].x = kNoScore;
       next.reach(part_stats[i].x);
     }
     next.add(own.stats(), own.sum);
@@ -87,7 +87,7 @@ __device__ __forceinline__ void merge(const DecodeArgs& args) {
   for (int other = 0; other < kWarps; ++other) all.reach(stats[other].x);
 #pragma unroll
   for (int other = 0; other < kWarps; ++other) all.add(stats[other], sums[other][quad]);
-  const float scale = splits ? divide_full(factor, all.total) : 0.0f;
+  const float scale = all.total == 0.0f ? 0.0f : divide_full(factor, all.total);
   const auto pair = [&](float low, float high, unsigned gate_pair) {
     const unsigned values = Fp16::narrow(low * scale, high * scale);
     return args.gates ? gated_pair(values, gate_pair, false) : values;

@@ -1,19 +1,20 @@
-"""Causal attention over a paged FP16 or E4M3 cache. See docs/design/attention.md."""
+"""Attention over a paged FP16 or E4M3 cache. See docs/design/attention.md."""
 
 import torch
 
+from inference_patches.ops import gated_product
 from inference_patches.ops.attention.cache import PagedCache, gather_into, with_overflow, write
-from inference_patches.ops.attention.decode import Batch, decode_into
-from inference_patches.ops.attention.prefill import prefill_into, prefill_scratch_bytes
+from inference_patches.ops.attention.decode import Batch, Mask, decode_into
+from inference_patches.ops.attention.prefill import prefill_into
 from inference_patches.runtime import devices, workspace
 
 __all__ = [
     "Batch",
+    "Mask",
     "PagedCache",
     "decode_into",
     "gather_into",
     "prefill_into",
-    "prefill_scratch_bytes",
     "with_overflow",
     "write",
 ]
@@ -24,6 +25,7 @@ _MAX_KV_HEADS = 64  # a prefill's keys then fit the workspace
 
 def prepare(device: torch.device) -> None:
     devices.load("attention", device)
+    gated_product.prepare(device)
     workspace.reserve(device)
 
 

@@ -49,18 +49,26 @@ def with_overflow(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tenso
     return torch.addcmul(grouped, keys[:, :, None] * 0, values[:, :, None]).flatten(1, 2)
 
 
+def _stored(cache: PagedCache, table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    stored = cache.values[table[positions // cache.block_size], :, positions % cache.block_size]
+    return (stored.view(torch.float8_e4m3fn) if cache.is_e4m3 else stored).float()
+
+
 def read(cache: PagedCache, table: torch.Tensor, first: int, tokens: int) -> torch.Tensor:
     """The reference: FP32 [K or V, token, KV head, head size]."""
-    positions = torch.arange(first, first + tokens, device=table.device)
-    stored = cache.values[table[positions // cache.block_size], :, positions % cache.block_size]
-    if cache.is_e4m3:
-        stored = stored.view(torch.float8_e4m3fn).float() * cache.scales()
-    return stored.float().transpose(0, 1)
+    stored = _stored(cache, table, torch.arange(first, first + tokens, device=table.device))
+    return (stored * cache.scales() if cache.is_e4m3 else stored).transpose(0, 1)
 
 
-def gather_into(out: torch.Tensor, cache: PagedCache, table: torch.Tensor, first: int) -> None:
-    """Fill FP16 [K or V, token, KV head, head size] with one sequence's tokens from `first`."""
+def gather_into(
+    out: torch.Tensor, cache: PagedCache, table: torch.Tensor, first: int, length: int
+) -> None:
+    """Fill FP16 [K or V, token, KV head, head size] with one sequence's tokens from `first`.
+
+    They lack the cache's scales, so nothing rounds. Past `length`, the last token is repeated.
+    """
     if out.is_cuda:
-        devices.launch("attention.gather", out.device, cache, table, first, out)
+        devices.launch("attention.gather", out.device, cache, table, first, length, out)
     else:
-        out.copy_(read(cache, table, first, out.shape[1]))
+        positions = torch.arange(first, first + out.shape[1]).clamp(max=length - 1)
+        out.copy_(_stored(cache, table, positions).transpose(0, 1))

@@ -1,10 +1,11 @@
-"""Attention for sequences with few queries. A query's bits depend on its own context alone."""
+"""Attention on kernels that read the cache's pages themselves, for sequences with few queries."""
 
 import itertools
 from typing import NamedTuple
 
 import torch
 
+from inference_patches import envs
 from inference_patches.ops import gated_product
 from inference_patches.ops.attention.cache import PagedCache, read
 from inference_patches.runtime import devices, workspace
@@ -16,6 +17,21 @@ class Batch(NamedTuple):
     starts: torch.Tensor  # of each sequence's queries, and the end of the last
     lengths: torch.Tensor  # of each context, which ends with the queries' own tokens
     tables: torch.Tensor  # [sequence, its blocks in order]
+
+
+class Mask(NamedTuple):
+    """Which keys a query sees."""
+
+    window: int = 0  # only those less than so many places from its own; 0 for all
+    is_causal: bool = True  # none after its own
+
+    def seen_from(self, place: int, length: int) -> range:
+        reach = self.window or length
+        end = place + 1 if self.is_causal else min(place + reach, length)
+        return range(max(0, place + 1 - reach), max(0, end))
+
+
+CAUSAL = Mask()
 
 
 def reference_row(
@@ -32,6 +48,35 @@ def reference_row(
         gated_product.product_into(out, out, gates, silu=False)
 
 
+def _rule(scale: float, mask: Mask) -> tuple[float, int, bool, bool]:
+    return scale, *mask, envs.BATCH_INVARIANT.is_on()
+
+
+def sequence_into(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    cache: PagedCache,
+    table: torch.Tensor,
+    length: int,
+    scale: float,
+    gates: torch.Tensor | None,
+    mask: Mask,
+) -> None:
+    """The queries are the last of one context's `length` tokens."""
+    if out.is_cuda:
+        arguments = cache, devices.rows(queries), _rule(scale, mask), gates, out
+        scratch = workspace.get(out.device).view(torch.float32)
+        devices.launch("attention.sequence", out.device, *arguments, scratch, table, length)
+        return
+    spans = [mask.seen_from(place, length) for place in range(length - len(queries), length)]
+    first = spans[0].start
+    context = read(cache, table, first, spans[-1].stop - first)
+    for row, seen in enumerate(spans):
+        # A copy: the library's order of summation follows the alignment.
+        own = context[:, seen.start - first : seen.stop - first].clone()
+        reference_row(out[row], queries[row], own, scale, None if gates is None else gates[row])
+
+
 def decode_into(
     out: torch.Tensor,
     queries: torch.Tensor,
@@ -40,6 +85,7 @@ def decode_into(
     scale: float,
     max_queries: int,
     gates: torch.Tensor | None = None,
+    mask: Mask = CAUSAL,
 ) -> None:
     """All are [token, head, size]. Rows of a sequence with over `max_queries` are left alone.
 
@@ -47,14 +93,13 @@ def decode_into(
     """
     if out.is_cuda:
         scratch = workspace.get(out.device).view(torch.float32)
-        arguments = cache, devices.rows(queries), *batch, False, max_queries, scale, gates
-        devices.launch("attention.decode", out.device, *arguments, out, scratch)
+        arguments = cache, devices.rows(queries), _rule(scale, mask), gates, out, scratch
+        devices.launch("attention.decode", out.device, *arguments, *batch, False, max_queries)
         return
     bounds = itertools.pairwise(batch.starts.tolist())
     for (start, stop), length, table in zip(
         bounds, batch.lengths.tolist(), batch.tables, strict=True
     ):
-        for row in range(start, stop if stop - start <= max_queries else start):
-            context = read(cache, table, 0, max(0, length - (stop - 1 - row)))
-            own_gates = None if gates is None else gates[row]
-            reference_row(out[row], queries[row], context, scale, own_gates)
+        if 0 < stop - start <= max_queries:
+            rows, own_gates = slice(start, stop), None if gates is None else gates[start:stop]
+            sequence_into(out[rows], queries[rows], cache, table, length, scale, own_gates, mask)

@@ -1,99 +1,107 @@
-"""Attention for one sequence's many queries, on torch's memory-efficient kernel.
+"""Attention for one sequence's many queries: two cuBLAS products round our softmax.
 
-That kernel has Volta tensor-core code, but reads no pages and no E4M3. So the context is gathered
-into the workspace a window at a time, and the windows' results are merged by their log-sum-exp.
+The context is gathered a window at a time. Everything lies in the workspace.
 """
 
-from collections.abc import Iterator
+import math
 from typing import NamedTuple
 
 import torch
 
+from inference_patches import envs
+from inference_patches.ops import gated_product
 from inference_patches.ops.attention.cache import PagedCache, gather_into
-from inference_patches.runtime import devices, workspace
+from inference_patches.ops.attention.decode import CAUSAL, Mask, sequence_into
+from inference_patches.runtime import devices, native, workspace
 
-MAX_ROWS = 16384  # queries times heads in one call, which bounds every temporary
-MIN_PIECE_TOKENS = 256
-CAUSAL_PREFIX_TOKENS = 1024  # a shorter prefix goes with the queries' own tokens
-_BYTES_PER_VALUE = 24  # of MAX_ROWS rows: the kernel's FP32 sums, its output, and the merge's
-_UNMASKED, _CAUSAL_FROM_THE_END = 0, 2
-
-
-class Partial(NamedTuple):
-    values: torch.Tensor  # [piece of the context, token, KV head, head in group, size]
-    log_totals: torch.Tensor  # the same, less the last axis
+# A row is one head of one query. With fewer, gathering the context costs more than cuBLAS saves.
+MIN_ROWS = {"cuda": 3072, "cpu": 32}
+MAX_ROWS = 12288  # at once; more would leave room for narrow windows only
+_MAX_WINDOW = native.limit("softmax_keys")
+_KEY_ALIGNMENT = 64  # keeps cuBLAS on its tensor cores
 
 
-def prefill_scratch_bytes(head_size: int) -> int:
-    """The most that a call allocates, beside the workspace."""
-    return _BYTES_PER_VALUE * MAX_ROWS * head_size
+class Running(NamedTuple):
+    """Of the windows so far, by KV head and row."""
+
+    sums: torch.Tensor  # the weighted values
+    stats: torch.Tensor  # the largest score, and what the sums are divided by
 
 
-def _attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: int, scale: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """All [batch, token, head, size]. Returns the result, and its log-sum-exp less that size."""
-    if queries.is_cuda:
-        # Not SDPA, whose choice of kernel differs by card.
-        out, log_totals, *_ = torch.ops.aten._efficient_attention_forward(
-            queries, keys, values, None, None, None, None, None, 0.0, mask, True, scale=scale
-        )
-        return out, log_totals[..., : queries.shape[1]].transpose(1, 2)
-    scores = torch.einsum("bqhd,bkhd->bhqk", queries.float(), keys.float()) * scale
-    if mask == _CAUSAL_FROM_THE_END:
-        scores += torch.full(scores.shape[2:], -torch.inf).triu(
-            1 + keys.shape[1] - queries.shape[1]
-        )
-    out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(dim=-1), values.float())
-    return out.half(), scores.logsumexp(dim=-1).transpose(1, 2)
+def _take(scratch: torch.Tensor, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, ...]:
+    """A tensor from the start of the FP16 `scratch`, and the rest of that."""
+    size = math.prod(shape) * dtype.itemsize // 2
+    return scratch[:size].view(dtype).view(shape), scratch[size + -size % 128 :]
 
 
-def _gathered(cache: PagedCache, table: torch.Tensor, first: int, tokens: int) -> torch.Tensor:
-    shape = torch.Size((2, tokens, *cache.values.shape[3:]))
-    context = workspace.get(table.device)[: shape.numel()].view(shape)
-    gather_into(context, cache, table, first)
-    return context
+def _product_into(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, adds: bool) -> None:
+    if not out.is_cuda:
+        out.baddbmm_(left.float(), right.float(), beta=int(adds))
+    elif adds:
+        torch.baddbmm(out, left, right, torch.float32, out=out)
+    else:
+        torch.bmm(left, right, torch.float32, out=out)
 
 
-def _over_prefix(
-    queries: torch.Tensor, context: torch.Tensor, pieces: int, scale: float
-) -> Partial:
-    """With no mask, a group's heads are just more rows, and pieces of the context a batch."""
-    tokens, _, group, _ = queries.shape
-    rows = queries.transpose(1, 2).flatten(0, 1).expand(pieces, -1, -1, -1)
-    keys, values = context.unflatten(1, (pieces, -1))
-    results = _attend(rows, keys, values, _UNMASKED, scale)
-    return Partial(*(part.unflatten(1, (tokens, group)).transpose(2, 3) for part in results))
+def _weigh(
+    scores: torch.Tensor,
+    cache: PagedCache,
+    running: Running,
+    group: int,
+    first_seen: int,
+    scale: float,
+    is_first: bool,
+) -> torch.Tensor:
+    """The FP16 weights of the last rows, in the place of their scores. Rescales their sums."""
+    _, rows, keys = scores.shape
+    weights = scores.view(torch.float16)[..., :keys]
+    if scores.is_cuda:
+        arguments = cache, scores, *running, group, first_seen, scale, is_first
+        devices.launch("attention.softmax", scores.device, *arguments)
+        return weights
+    k_scales, v_scales = cache.scales() if cache.is_e4m3 else torch.ones(2, 1, 1)
+    sums, (tops, totals) = running.sums[:, -rows:], running.stats[:, -rows:].unbind(2)
+    if is_first:
+        tops.fill_(-torch.inf), totals.zero_()
+    unseen = torch.arange(keys) >= first_seen + torch.arange(rows)[:, None] // group
+    exponents = (scores * (scale * k_scales[..., None])).masked_fill(unseen, -torch.inf)
+    top = tops.maximum(exponents.amax(2))
+    weights.copy_((exponents - top[..., None]).exp() * 2**14)
+    shrinks = (tops - top).exp()
+    totals.mul_(shrinks).add_(weights.sum(2, dtype=torch.float32) / v_scales)
+    sums *= shrinks[..., None]
+    tops.copy_(top)
+    return weights
 
 
-def _over_own_tokens(queries: torch.Tensor, context: torch.Tensor, scale: float) -> Partial:
-    """KV heads are the batch, and each is its group's heads by a stride of zero."""
-    keys, values = context.transpose(1, 2)[:, :, :, None].expand(-1, -1, -1, queries.shape[2], -1)
-    results = _attend(queries.transpose(0, 1), keys, values, _CAUSAL_FROM_THE_END, scale)
-    return Partial(*(part.transpose(0, 1)[None] for part in results))
-
-
-def _partials(
-    queries: torch.Tensor, cache: PagedCache, table: torch.Tensor, length: int, scale: float
-) -> Iterator[Partial]:
-    window = len(workspace.get(table.device)) // cache.values[0, :, 0].numel()
-    done, prefix = 0, length - len(queries)
-    while prefix - done >= CAUSAL_PREFIX_TOKENS:
-        tokens = min(prefix - done, window)
-        # The kernel gives a block to some 32 rows, so few queries alone would leave the card idle.
-        pieces = max(1, min(MAX_ROWS // queries.shape[:3].numel(), tokens // MIN_PIECE_TOKENS))
-        tokens -= tokens % pieces
-        yield _over_prefix(queries, _gathered(cache, table, done, tokens), pieces, scale)
-        done += tokens
-    yield _over_own_tokens(queries, _gathered(cache, table, done, length - done), scale)
-
-
-def _merged(*partials: Partial) -> Partial:
-    log_total = torch.cat([partial.log_totals for partial in partials]).logsumexp(0, keepdim=True)
-    total = torch.zeros_like(partials[0].values[:1], dtype=torch.float32)
-    for values, log_totals in partials:
-        total += (values * (log_totals - log_total).exp()[..., None]).sum(0, keepdim=True)
-    return Partial(total, log_total)
+def _by_products(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    cache: PagedCache,
+    table: torch.Tensor,
+    length: int,
+    scale: float,
+) -> None:
+    """Both are [KV head, token, head in group, size]."""
+    kv_heads, tokens, group, size = queries.shape
+    rows, scratch = _take(workspace.get(out.device), torch.float16, kv_heads, tokens * group, size)
+    rows.view(queries.shape).copy_(queries)
+    sums, scratch = _take(scratch, torch.float32, *rows.shape)
+    stats, scratch = _take(scratch, torch.float32, *rows.shape[:2], 2)
+    running, prefix = Running(sums, stats), length - tokens
+    fitting = len(scratch) // (2 * kv_heads * (size + tokens * group))
+    window = min(fitting - fitting % _KEY_ALIGNMENT, _MAX_WINDOW)
+    for first in range(0, length, window):
+        keys = min(window, length - first + (first - length) % _KEY_ALIGNMENT)
+        context, rest = _take(scratch, torch.float16, 2, keys, kv_heads, size)
+        gather_into(context, cache, table, first, length)
+        skipped = max(0, first - prefix)  # these queries come before the window
+        scores, _ = _take(rest, torch.float32, kv_heads, (tokens - skipped) * group, keys)
+        _product_into(scores, rows[:, skipped * group :], context[0].permute(1, 2, 0), adds=False)
+        first_seen = prefix + skipped + 1 - first
+        weights = _weigh(scores, cache, running, group, first_seen, scale, is_first=first == 0)
+        _product_into(sums[:, skipped * group :], weights, context[1].transpose(0, 1), first > 0)
+    torch.div(sums.view(queries.shape), stats[..., 1:].unflatten(1, (tokens, group)), out=out)
 
 
 def prefill_into(
@@ -103,14 +111,24 @@ def prefill_into(
     table: torch.Tensor,
     length: int,
     scale: float,
+    gates: torch.Tensor | None = None,
+    mask: Mask = CAUSAL,
 ) -> None:
-    """Both are [token, head, size]. The cache holds `length` tokens, the queries' own last."""
-    step, kv_heads = max(1, MAX_ROWS // queries.shape[1]), cache.values.shape[3]
-    length -= len(queries)
-    for target, part in zip(out.split(step), devices.rows(queries).split(step), strict=True):
-        length += len(part)
-        partials = _partials(part.unflatten(1, (kv_heads, -1)), cache, table, length, scale)
-        result = next(partials)
-        for partial in partials:
-            result = _merged(result, partial)
-        target.copy_(result.values[0].flatten(1, 2))
+    """As `decode_into`, for one sequence. The cache holds `length` tokens, the queries' last."""
+    tokens, heads, _ = queries.shape
+    if mask.window >= length:
+        mask = mask._replace(window=0)
+    if tokens * heads < MIN_ROWS[out.device.type] or mask != CAUSAL or envs.BATCH_INVARIANT.is_on():
+        sequence_into(out, queries, cache, table, length, scale, gates, mask)
+        return
+    parts = math.ceil(tokens / max(1, MAX_ROWS // heads))
+    by_kv_head = (
+        tensor.unflatten(1, (cache.values.shape[3], -1)).transpose(0, 1).chunk(parts, dim=1)
+        for tensor in (out, queries)
+    )
+    length -= tokens
+    for target, part in zip(*by_kv_head, strict=True):
+        length += part.shape[1]
+        _by_products(target, part, cache, table, length, scale)
+    if gates is not None:
+        gated_product.product_into(out.flatten(1), out.flatten(1), gates.flatten(1), silu=False)

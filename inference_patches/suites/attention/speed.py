@@ -11,26 +11,46 @@ import torch
 from inference_patches.ops import attention, gdn_core, read_floor
 from inference_patches.runtime import devices
 from inference_patches.suites import baselines
-from inference_patches.suites.attention.samples import RANK_OF_27B, sample
+from inference_patches.suites.attention.samples import RANK_OF_27B, Sample, sample
 from inference_patches.suites.baselines import volta_triton
 from inference_patches.suites.decode.samples import gdn_sample
 from inference_patches.suites.support import timing
 
 _K, _CHUNK = 1024, 2048
 _LARGE = 1 << 30  # as a size of weights: two copies take turns
+_FP16, _BOTH = (False,), (False, True)
+# The queries, the context in K, and whether the cache is E4M3.
+_BY_QUERIES = (
+    ("verify", 4, 32, _BOTH),
+    ("verify", 8, 32, _BOTH),
+    ("verify", 8, 128, _BOTH),
+    ("prefill", _CHUNK, 2, _FP16),
+    ("prefill", _CHUNK, 32, _BOTH),
+    ("prefill", 200, 32, _FP16),
+    ("prefill", 32, 32, _FP16),
+)
+
+
+def _torchs_prefill(drawn: Sample) -> timing.Call:
+    """Its memory-efficient kernel, the one with Volta code, on a context that needs no gathering."""
+    queries, causal_from_the_end = drawn.queries[None], 2
+    keys, values = drawn.contexts[0][:, None].expand(-1, -1, -1, queries.shape[2], -1)
+    arguments = queries, keys, values, *[None] * 5, 0.0, causal_from_the_end
+    return partial(torch.ops.aten._efficient_attention_forward, *arguments, scale=drawn.scale)
 
 
 def _attention_row(
     case: str, sequences: list[tuple[int, int]], e4m3: bool, device: torch.device
 ) -> dict[str, Any]:
     tokens, length = sequences[0]
+    is_decode = not case.startswith("prefill")
     size = len(sequences) * length * 2 * RANK_OF_27B.size * (1 if e4m3 else 2)
 
     def ours() -> timing.Call:
         queries, cache, batch, scale, _ = sample(RANK_OF_27B, sequences, e4m3, device)
         out = torch.empty_like(queries)
-        if tokens == 1:
-            return partial(attention.decode_into, out, queries, cache, batch, scale, 1)
+        if is_decode:
+            return partial(attention.decode_into, out, queries, cache, batch, scale, tokens)
         return partial(attention.prefill_into, out, queries, cache, batch.tables[0], length, scale)
 
     def triton() -> timing.Call:
@@ -39,10 +59,12 @@ def _attention_row(
     contenders: dict[str, Callable[[], timing.Call]] = {"ours": ours}
     if baselines.has_volta_kernels() and not e4m3:
         contenders["triton"] = triton
-    if tokens == 1:
+    if is_decode:
         contenders["floor"] = lambda: read_floor.reader(size, device)
+    elif not e4m3:
+        contenders["torch"] = lambda: _torchs_prefill(sample(RANK_OF_27B, sequences, e4m3, device))
     return timing.timed_row(
-        f"{case} E4M3" if e4m3 else case, contenders, size if tokens == 1 else _LARGE
+        f"{case} E4M3" if e4m3 else case, contenders, size if is_decode else _LARGE
     )
 
 
@@ -71,12 +93,11 @@ def bench(device: torch.device) -> timing.Report:
             for n in (1, 32, 128)
         ]
         rows.append(_attention_row("decode 32 x 4K", [(1, 4 * _K)] * 32, False, device))
-        for tokens, n in ((_CHUNK, 2), (_CHUNK, 32), (32, 32)):
-            rows.append(
-                _attention_row(f"prefill {tokens} at {n}K", [(tokens, n * _K)], False, device)
-            )
+        for kind, tokens, n, caches in _BY_QUERIES:
+            case, sequences = f"{kind} {tokens} at {n}K", [(tokens, n * _K)]
+            rows += [_attention_row(case, sequences, e4m3, device) for e4m3 in caches]
         rows.append(_gdn_row(device))
     notes = ["`triton` is vLLM's kernel as generated for sm_70, which reads no E4M3."]
     if not devices.is_real_volta(device):
-        notes.append("Our prefill runs torch's kernel for this card, not the one for a V100.")
+        notes.append("Long prefills run this card's cuBLAS kernels, not those for a V100.")
     return timing.Report(rows, notes)

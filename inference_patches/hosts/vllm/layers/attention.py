@@ -16,7 +16,7 @@ from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import attention
 from inference_patches.plan import Heads, Plan, contracts
 
-_DECODE_QUERIES = 8  # up to here, reading the context once for each query beats gathering it
+_DECODE_QUERIES = 16  # sequences with up to so many share one launch
 
 
 class Prefill(NamedTuple):
@@ -40,6 +40,7 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
         common = common_attn_metadata
         metadata = super().build(common_prefix_len, common, fast_build)
         metadata.decode_queries, metadata.prefills = common.max_query_len, []
+        metadata.is_causal = common.causal
         if common.max_query_len > self.decode_queries:
             starts = common.query_start_loc_cpu
             counts = starts.diff().tolist()
@@ -65,6 +66,7 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
         super().__init__(*call.args, **call.kwargs)
         self.kv_cache_dtype = cache_type
         config = get_current_vllm_config()
+        self.window = self.sliding_window[0] + 1
         self.heads = self._heads(config.model_config)
         self.refusal = plan_of(config).attention(self.heads).reason
         if self.refusal is None:
@@ -77,9 +79,12 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
                 self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
             ),
             "image tokens see each other": model_config.is_mm_prefix_lm,
+            "its window does not simply slide": (
+                getattr(self, "chunk_lookback", -1) >= 0 or getattr(model_config, "rswa_window", 0)
+            ),
         }
-        sizes, is_windowed = (self.head_size, self.num_kv_heads), self.sliding_window != (-1, -1)
-        return Heads(*sizes, self.kv_cache_dtype, is_windowed, contracts.first(oddities))
+        sizes = self.head_size, self.num_kv_heads
+        return Heads(*sizes, self.kv_cache_dtype, contracts.first(oddities))
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return bool(self.refusal and super().fused_output_quant_supported(quant_key))
@@ -113,18 +118,13 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, **scales
             )
-        if attn_metadata is None:
-            return self.rehearse(output)
+        if attn_metadata is None:  # vLLM only measures memory
+            return output.zero_()
         cache = paged(layer, kv_cache)
         if cache.is_e4m3 and key is not None:  # a layer that shares another's cache has none
             query = attention.with_overflow(query, key, value)
         self.attend(output, query, cache, attn_metadata)
         return output
-
-    def rehearse(self, output: torch.Tensor) -> torch.Tensor:
-        """While vLLM measures the memory that a step takes."""
-        output.new_empty(attention.prefill_scratch_bytes(self.head_size), dtype=torch.uint8)
-        return output.zero_()
 
     def attend(
         self,
@@ -134,18 +134,21 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
         step: Any,
         gates: torch.Tensor | None = None,
     ) -> None:
-        """Only decode takes `gates`."""
+        mask = attention.Mask(self.window, step.is_causal)
         if step.decode_queries:
             sequences = len(step.seq_lens)
             batch = attention.Batch(
                 step.query_start_loc[: sequences + 1], step.seq_lens, step.block_table[:sequences]
             )
             attention.decode_into(
-                output, query, cache, batch, self.scale, step.decode_queries, gates
+                output, query, cache, batch, self.scale, step.decode_queries, gates, mask
             )
         for sequence, tokens, length in step.prefills:
-            table = step.block_table[sequence]
-            attention.prefill_into(output[tokens], query[tokens], cache, table, length, self.scale)
+            context = cache, step.block_table[sequence], length
+            own_gates = None if gates is None else gates[tokens]
+            attention.prefill_into(
+                output[tokens], query[tokens], *context, self.scale, own_gates, mask
+            )
 
 
 class VoltaBackend(triton_attn.TritonAttentionBackend):

@@ -48,17 +48,14 @@ def _gated_attention(
     fused: bool,
 ) -> None:
     step, layer, kv_cache, slots = get_attention_context(layer_name)
-    if step is None:
-        layer.impl.rehearse(out)
+    if step is None:  # vLLM only measures memory
+        out.zero_()
         return
     cache = paged(layer, kv_cache)
     queries, gates = heads = rotary.allocate(projected, cache)
     rotary.apply_into(heads, projected, positions, layer.rotary, cache, slots, fused)
-    gates_on_the_way = fused and not step.prefills
-    layer.impl.attend(
-        out.view_as(queries), queries, cache, step, gates if gates_on_the_way else None
-    )
-    if not gates_on_the_way:
+    layer.impl.attend(out.view_as(queries), queries, cache, step, gates if fused else None)
+    if not fused:
         gated_product.product_into(out, out, gates.view_as(out), silu=False)
 
 

@@ -1,4 +1,4 @@
-// One query row's attention over one split of its context, on the FP32 cores.
+// A sequence's only query, over one split of its context, on the FP32 cores.
 //
 // A team is the lanes that span a head, eight values each. It keeps a tile of query heads and their
 // sums in registers, so a unit of K or V is loaded once for all of them.
@@ -122,10 +122,8 @@ template <class Cache, int kHeadSize, int kTile>
 __device__ __forceinline__ void attend(const DecodeArgs& args, const Item& item) {
   using Teams = Team<Cache, kHeadSize, kTile>;
   const PagedCache& cache = args.cache;
-  const int length = item.sequence.seen_by(item.query);
-  const unsigned steps = step_count(length, Teams::kStepTokens);
-  const unsigned splits = split_count(args, length, Teams::kStepTokens);
-  if (item.split >= splits) return;  // only a later query of this sequence reaches so far
+  const int length = item.sequence.length;
+  const unsigned steps = step_count(length, Teams::kStepTokens), splits = item.splits;
   const int lane = threadIdx.x % Teams::kLanes, own = lane / Teams::kQuarter;
   const int team_start = threadIdx.x / Teams::kLanes * kTeamTokens;
   const int first_step = item.split * steps / splits;
@@ -135,10 +133,7 @@ __device__ __forceinline__ void attend(const DecodeArgs& args, const Item& item)
   // Past the end, a team rereads the last token at a weight of zero: the rest may hold NaN.
   const int* table = args.tables + item.sequence_index * args.table_stride;
   const auto first_token = [&](int at) -> unsigned { return min(at, (length - 1) & -kTeamTokens); };
-  const auto entry = [&](int at) {
-    const unsigned step = first_token(at) / kTeamTokens;
-    return args.block_reciprocal ? __umulhi(step, args.block_reciprocal) : step;
-  };
+  const auto entry = [&](int at) { return table_entry(args, first_token(at)); };
   using Value = typename Cache::Value;
   using Unit = typename Cache::Unit;
   const unsigned row_bytes = cache.kv_heads * kHeadSize * sizeof(Value);
@@ -164,8 +159,8 @@ __device__ __forceinline__ void attend(const DecodeArgs& args, const Item& item)
   int next_block = __ldg(table + entry(position + Teams::kStepTokens));
   const int first_head = item.kv_head * args.group + item.tile * kTile;
   const int live_heads = min(kTile, args.group - item.tile * kTile);
-  const Bits16* query = static_cast<const Bits16*>(args.queries) +
-                        (item.sequence.first_query + item.query) * args.query_stride;
+  const Bits16* query =
+      static_cast<const Bits16*>(args.queries) + item.sequence.first_query * args.query_stride;
   uint4 stored_queries[kTile];
 #pragma unroll
   for (int h = 0; h < kTile; ++h) {
@@ -195,23 +190,33 @@ __device__ __forceinline__ void attend(const DecodeArgs& args, const Item& item)
     float scores[kTile];
     team.score(step.keys, scores);
 #pragma unroll
-    for (int h = 0; h < kTile; ++h) scores[h] = is_live ? scores[h] : 2 * kLowestBase;
+    for (int h = 0; h < kTile; ++h) scores[h] = is_live ? scores[h] : kNoScore;
     team.raise_bases(scores);
     team.add(step.values, scores);
   } while (steps_left > 0);
 
   leave_partials<kHeadSize, kTile>(
-      args, team, first_partial(args, item.sequence_index, item.query, first_head) + item.split,
-      live_heads);
+      args, team, first_partial(args, item.sequence_index, 0, first_head) + item.split, live_heads);
 }
 
-// The grid only sets which block takes which item, so a ragged batch still fills the card.
-template <class Cache, int kHeadSize, int kTile>
-__device__ __forceinline__ void decode(const DecodeArgs& args) {
-  constexpr int kStepTokens = Team<Cache, kHeadSize, kTile>::kStepTokens;
-  Item item;
-  for (unsigned number = blockIdx.x; find_item(args, kStepTokens, number, item);
-       number += gridDim.x) {
-    attend<Cache, kHeadSize, kTile>(args, item);
+// A split costs some three steps on top of its own, which a lone row can spare and a batch cannot.
+// So splits have eight steps, or down to two while they are few.
+template <int kStepTokens>
+struct ByLength {
+  const DecodeArgs& args;
+
+  __device__ __forceinline__ int tiles(const Sequence& sequence) const {
+    return sequence.queries * args.tiles;
   }
+  __device__ __forceinline__ int splits(const Sequence& sequence) const {
+    constexpr unsigned kFew = 32;
+    const unsigned steps = step_count(sequence.length, kStepTokens);
+    return min(int(min((steps + 1) / 2, max(kFew, steps / 8))), args.max_splits);
+  }
+};
+
+template <class Cache, int kHeadSize, int kTile>
+__device__ __forceinline__ void one_query(const DecodeArgs& args) {
+  for_each_item(args, ByLength<Team<Cache, kHeadSize, kTile>::kStepTokens>{args},
+                [&](const Item& item) { attend<Cache, kHeadSize, kTile>(args, item); });
 }
