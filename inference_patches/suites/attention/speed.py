@@ -32,7 +32,7 @@ _BY_QUERIES = (
 
 
 def _torchs_prefill(drawn: Sample) -> timing.Call:
-    """Its memory-efficient kernel, the one with Volta code, on a context that needs no gathering."""
+    """Its memory-efficient kernel, which has Volta code, on a context with no pages."""
     queries, causal_from_the_end = drawn.queries[None], 2
     keys, values = drawn.contexts[0][:, None].expand(-1, -1, -1, queries.shape[2], -1)
     arguments = queries, keys, values, *[None] * 5, 0.0, causal_from_the_end
