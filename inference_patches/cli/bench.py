@@ -12,7 +12,7 @@ from inference_patches.runtime import devices, inventory, native
 
 # The suites that run code of vLLM's, and why each would need the older release.
 _RELEASE_REASONS = {
-    **dict.fromkeys(("gdn", "hc")),
+    **dict.fromkeys(("gdn", "hc", "round")),
     **dict.fromkeys(("linear", "token"), "it has Marlin, the baseline"),
     **dict.fromkeys(("attention", "context"), "its Triton kernels are the baseline"),
 }

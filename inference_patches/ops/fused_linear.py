@@ -55,7 +55,7 @@ def linear_into(
     result: Result, x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool
 ) -> None:
     out, total = result
-    if reason := linear.refusal(x, weight):
+    if reason := linear.call_refusal(x, weight):
         raise ValueError(f"fused_linear: {reason}")
     x, native_norm = kernel_input(x, norm, total)
     if x.is_cuda and linear.reads_packed(x):

@@ -20,7 +20,7 @@ def weight_refusal(weight: torch.Tensor, activation: str) -> str | None:
         return f"the gate is {activation}, not SiLU or sigmoid"
     if weight.dtype != torch.float16 or not devices.is_aligned(weight):
         return "the norm's weight is not aligned, contiguous float16"
-    if weight.ndim != 1 or len(weight) not in WIDTHS:
+    if weight.ndim != 1 or weight.shape[0] not in WIDTHS:
         return f"the norm's weight has shape {list(weight.shape)}, not one of the widths {WIDTHS}"
     return None
 
@@ -28,7 +28,7 @@ def weight_refusal(weight: torch.Tensor, activation: str) -> str | None:
 def refusal(x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, activation: str) -> str | None:
     if reason := weight_refusal(weight, activation):
         return reason
-    if x.ndim != 2 or x.shape != z.shape or x.shape[1] != len(weight) or len(x) == 0:
+    if x.ndim != 2 or x.shape != z.shape or x.shape[1:] != weight.shape or not x.shape[0]:
         return f"x and z are not both rows of {len(weight)} values"
     if x.dtype not in (torch.float32, torch.float16) or z.dtype != torch.float16:
         return "x is not float32 or float16, or z not float16"

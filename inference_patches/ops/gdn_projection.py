@@ -29,9 +29,7 @@ def format_refusal(qkvz: str, ba: str) -> str | None:
     return None
 
 
-def weight_refusal(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
-    if reason := linear.weight_refusal(qkvz) or linear.weight_refusal(ba):
-        return reason
+def _pair_refusal(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
     if reason := format_refusal(qkvz.format, ba.format):
         return reason
     if (qkvz.columns, qkvz.codes.device) != (ba.columns, ba.codes.device):
@@ -43,9 +41,9 @@ def weight_refusal(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str 
 
 def refusal(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
     """Why this call cannot be one launch, or None if it can."""
-    if x.ndim != 2 or not 0 < len(x) <= MAX_TOKENS:
+    if x.ndim != 2 or not 0 < x.shape[0] <= MAX_TOKENS:
         return f"the fused kernels take 1 to {MAX_TOKENS} tokens"
-    return weight_refusal(qkvz, ba, qkv_width) or linear.input_refusal(x, qkvz)
+    return _pair_refusal(qkvz, ba, qkv_width) or linear.call_refusal(x, qkvz)
 
 
 def _widths(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> list[int]:

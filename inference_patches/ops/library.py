@@ -28,4 +28,9 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_LIBRARY.ns}::{name}", fake, lib=_LIBRARY)
     op: Callable[..., Any] = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
-    return op
+
+    def call(*arguments: Any) -> Any:
+        # Only a compiler needs the dispatcher, which takes longer than most of our kernels.
+        return op(*arguments) if torch.compiler.is_compiling() else run(*arguments)
+
+    return call

@@ -46,6 +46,11 @@ def refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
     return weight_refusal(weight) or input_refusal(x, weight)
 
 
+def call_refusal(x: torch.Tensor, weight: PackedWeight) -> str | None:
+    """On a GPU the binding checks the weight, in a fraction of the time."""
+    return input_refusal(x, weight) if x.is_cuda else refusal(x, weight)
+
+
 def reference(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     matrix = packed.unpack(weight)[:, : x.shape[-1]]
     if envs.BATCH_INVARIANT.is_on():  # a library's order of summation follows the batch size
@@ -55,11 +60,12 @@ def reference(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
 
 def reads_packed(x: torch.Tensor) -> bool:
     """Whether our own kernels take these rows."""
-    return len(x) > 0 and (len(x) <= MAX_KERNEL_TOKENS or envs.BATCH_INVARIANT.is_on())
+    tokens = x.shape[0]
+    return tokens > 0 and (tokens <= MAX_KERNEL_TOKENS or envs.BATCH_INVARIANT.is_on())
 
 
 def on_tensor_cores(x: torch.Tensor) -> bool:
-    return len(x) != 1 or envs.BATCH_INVARIANT.is_on()
+    return x.shape[0] != 1 or envs.BATCH_INVARIANT.is_on()
 
 
 def native_weight(weight: PackedWeight) -> tuple[object, ...]:
@@ -68,19 +74,17 @@ def native_weight(weight: PackedWeight) -> tuple[object, ...]:
 
 def as_kernel_input(x: torch.Tensor) -> torch.Tensor:
     """Aligned rows of whole groups, copied only if x is not that already."""
-    rows = x.reshape(-1, x.shape[-1])
-    if padding := -rows.shape[1] % packed.GROUP:
-        rows = pad(rows, (0, padding))
-    return devices.aligned(rows)
+    padding = -x.shape[1] % packed.GROUP
+    return devices.aligned(pad(x, (0, padding)) if padding else x)
 
 
 def dequantized(weight: PackedWeight) -> torch.Tensor:
-    """In the workspace, until its next use."""
+    """[K, N], in the workspace until its next use."""
     device, columns = weight.codes.device, weight.padded_columns
     scratch = workspace.get(device)
-    dense = scratch[: weight.rows * columns].view(weight.rows, columns)
-    if device.type != "cuda":
-        return dense.copy_(packed.unpack(weight))
+    dense = scratch.as_strided((columns, weight.rows), (1, columns))
+    if not scratch.is_cuda:
+        return dense.copy_(packed.unpack(weight).T)
     devices.launch("dequantize", device, native_weight(weight), columns, scratch)
     return dense
 
@@ -91,10 +95,12 @@ def _prefill(x: torch.Tensor, weight: PackedWeight, out: torch.Tensor) -> None:
     allowed = matmul.allow_fp16_reduced_precision_reduction
     matmul.allow_fp16_reduced_precision_reduction = False
     try:
-        step = _chunk_rows(weight)
+        if (step := _chunk_rows(weight)) >= weight.rows:
+            torch.mm(x, dequantized(weight), out=out)
+            return
         for start in range(0, weight.rows, step):
             dense = dequantized(weight.row_range(start, start + step))
-            torch.mm(x, dense.T, out=out[:, start : start + step])
+            torch.mm(x, dense, out=out[:, start : start + step])
     finally:
         matmul.allow_fp16_reduced_precision_reduction = allowed
 
@@ -112,11 +118,12 @@ def launch(
 
 def linear_into(out: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> None:
     """Write to a contiguous `out` of x's leading shape."""
-    if reason := refusal(x, weight):
+    if reason := call_refusal(x, weight):
         raise ValueError(f"linear: {reason}")
     if x.numel() == 0:
         return
-    x, out = x.reshape(-1, weight.columns), out.view(-1, weight.rows)
+    if x.ndim != 2:
+        x, out = x.reshape(-1, weight.columns), out.view(-1, weight.rows)
     if not reads_packed(x):
         _prefill(as_kernel_input(x), weight, out)
     elif x.is_cuda:
@@ -126,7 +133,7 @@ def linear_into(out: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> Non
 
 
 def _allocate(x: torch.Tensor, *weight: Any) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], PackedWeight(*weight).rows))
+    return x.new_empty((*x.shape[:-1], weight[-1].shape[0]))
 
 
 def _run(x: torch.Tensor, *weight: Any) -> torch.Tensor:

@@ -33,8 +33,8 @@ def prepare(device: torch.device) -> None:
 def weight_refusal(weight: torch.Tensor) -> str | None:
     if weight.dtype != torch.float16 or weight.ndim != 1 or not devices.is_aligned(weight):
         return "the norm's weight is not an aligned float16 vector"
-    if len(weight) % GROUP or not 0 < len(weight) <= MAX_WIDTH:
-        return f"the norm is {len(weight)} wide, not a multiple of {GROUP} up to {MAX_WIDTH}"
+    if (width := weight.shape[0]) % GROUP or not 0 < width <= MAX_WIDTH:
+        return f"the norm is {width} wide, not a multiple of {GROUP} up to {MAX_WIDTH}"
     return None
 
 
@@ -74,7 +74,7 @@ def allocate(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def norm_into(out: Normed, x: torch.Tensor, norm: Norm) -> None:
     native = native_norm(x, norm, out.sum)
-    if x.is_cuda and len(x):
+    if x.is_cuda and x.shape[0]:
         devices.launch("stream_norm", x.device, devices.aligned(x), native, out.values)
         return
     for target, values in zip(out, reference(x, norm), strict=True):

@@ -85,18 +85,20 @@ def imitate_v100(on: bool = True) -> None:
             _load_build(operator, device)
 
 
-def _marshal(argument: object) -> object:
-    if isinstance(argument, torch.Tensor):
-        return to_dlpack(argument)
-    if isinstance(argument, tuple):
-        return tuple(map(_marshal, argument))
-    return argument
+def _marshal(arguments: tuple[object, ...]) -> list[object]:
+    marshalled = list(arguments)
+    for at, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor):
+            marshalled[at] = to_dlpack(argument)
+        elif isinstance(argument, tuple):
+            marshalled[at] = _marshal(argument)
+    return marshalled
 
 
 def launch(entry_point: str, device: torch.device, *arguments: object) -> None:
     """Call a native entry point on the device's current stream."""
     stream = torch._C._cuda_getCurrentRawStream(device.index)
-    attrgetter(entry_point)(native.bindings())(*map(_marshal, arguments), stream)
+    attrgetter(entry_point)(native.bindings())(*_marshal(arguments), stream)
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,7 +108,8 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 def rows(tensor: torch.Tensor) -> torch.Tensor:
     """The same for a 16-bit tensor whose kernel takes any aligned stride between its rows."""
-    is_readable = is_aligned(tensor[0]) and tensor.stride(0) % 8 == 0
+    is_dense = tensor.stride(1) == 1 if tensor.ndim == 2 else tensor[0].is_contiguous()
+    is_readable = is_dense and tensor.data_ptr() % 16 == 0 and tensor.stride(0) % 8 == 0
     return tensor if is_readable else tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -180,8 +180,8 @@ def test_two_pipeline_stages_agree_with_transformers(checkpoint, tmp_path):
 
 
 @pytest.mark.full
-def test_a_model_of_another_family_gets_our_attention(tmp_path):
-    folder = small_mistral(tmp_path / "model")
+def test_a_model_with_a_sliding_window_gets_our_attention(tmp_path):
+    folder = small_mistral(tmp_path / "model", sliding_window=32)
     with Server([*SERVE, str(folder), *ARGUMENTS], CARDLESS, tmp_path / "log") as server:
         assert "attention: 2 Volta" in server.wait_until_ready().route_reports()[0]
-        assert errors_of(server, folder, (7, 70)) <= served.TOLERANCE
+        assert errors_of(server, folder, (7, 25, 200)) <= served.TOLERANCE

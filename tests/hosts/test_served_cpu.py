@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from inference_patches import envs
+from inference_patches.suites import round as round_suite
 from tests.oracles import model
 from tests.support import agent, layouts, served
-from tests.support.checkpoints import unquantized
+from tests.support.checkpoints import small_mistral, unquantized
 from tests.support.served import NO_GPU, Server
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
@@ -176,6 +177,21 @@ def test_the_chat_demo_answers_and_agrees_with_transformers(tmp_path):
 
 def test_a_second_turn_reuses_the_cached_prefix(one_rank, oracle):
     agent.assert_reuses_the_prefix(one_rank, oracle)
+
+
+def test_bench_round_times_a_second_turn_that_the_cache_served(one_rank, monkeypatch):
+    monkeypatch.setattr(round_suite, "_RUNS", 1)
+    report = round_suite.measure(one_rank, history_tokens=1024)
+    assert [row["case"] for row in report.rows] == ["first token of 128", "second turn at 1K"]
+    assert 0 < int(report.notes[0].split(", ")[1].split()[0]) <= 1024
+
+
+@pytest.mark.full
+def test_a_sliding_window_agrees_with_transformers(tmp_path):
+    folder = small_mistral(tmp_path / "model", sliding_window=32)
+    with start([*served.SERVE, folder, "--max-num-batched-tokens=64"], tmp_path) as server:
+        assert "attention: 2 Volta" in server.route_reports()[0]
+        assert served.worst_distance(server, model.load(folder)) <= served.TOLERANCE
 
 
 def test_the_openai_client_gets_reasoning_tool_calls_and_json(one_rank):

@@ -78,5 +78,7 @@ def test_a_call_outside_the_contract_says_why(device, change, message):
 
 def test_opcheck(device):
     inputs = [tensor.clone() for tensor in random_inputs(12, 128, device)]
-    results = torch.library.opcheck(gated_norm.gated_norm, (*inputs, EPS, "silu"))
+    results = torch.library.opcheck(
+        torch.ops.inference_patches.gated_norm.default, (*inputs, EPS, "silu")
+    )
     assert set(results.values()) == {"SUCCESS"}

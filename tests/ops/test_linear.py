@@ -159,10 +159,10 @@ def test_experts_stacked_along_n_are_views(device):
     [
         (lambda x, w: (x.bfloat16(), w), "not float16"),
         (lambda x, w: (x[:, :30], w), "takes 32 inputs"),
-        (lambda x, w: (x, w._replace(format="int4")), "not a packed format"),
-        (lambda x, w: (x, w._replace(codes=w.codes[:1])), "not uint8 of shapes"),
-        (lambda x, w: (x, w._replace(group_scales=None)), "not uint8 of shapes"),
-        (lambda x, w: (x, w._replace(row_scales=w.row_scales.half())), "not a float32 vector"),
+        (lambda x, w: (x, w._replace(format="int4")), "not a packed format|unknown weight format"),
+        (lambda x, w: (x, w._replace(codes=w.codes[:1])), "not uint8 of shapes|codes must"),
+        (lambda x, w: (x, w._replace(group_scales=None)), "shapes|must have group scales"),
+        (lambda x, w: (x, w._replace(row_scales=w.row_scales.half())), "row scales .* float32"),
     ],
 )
 def test_a_call_outside_the_contract_says_why(device, change, message):

@@ -11,8 +11,8 @@ from inference_patches.runtime import native
         ("linear", (7, 5), "sm_75.cubin"),
         ("gdn_projection", (8, 6), "compute_75.ptx"),
         ("moe", (12, 0), "compute_75.ptx"),
-        ("attention", (7, 5), "sm_70.cubin"),
-        ("attention", (9, 0), "compute_70.ptx"),
+        ("rotary", (7, 5), "sm_70.cubin"),
+        ("rotary", (9, 0), "compute_70.ptx"),
         ("dsv4_rms", (8, 9), "sm_80.cubin"),
         ("dsv4_rms", (11, 0), "compute_70.ptx"),
     ],
@@ -21,7 +21,7 @@ def test_a_card_gets_the_build_with_its_own_instruction(operator, capability, bu
     assert native.build(operator, capability).name == f"{operator}.{build}"
 
 
-@pytest.mark.parametrize("operator", ["linear", "gdn_projection", "moe"])
+@pytest.mark.parametrize("operator", ["linear", "gdn_projection", "moe", "attention"])
 def test_each_build_has_one_tensor_core_instruction(operator):
     own, voltas = (native.build(operator, (9, 0), keeps).read_text() for keeps in (False, True))
     assert "m16n8k8" in own and "m8n8k4" not in own

@@ -205,13 +205,14 @@ struct RowSoftmax {
 struct BlockRows {
   const DecodeArgs& args;
   const Item& item;
+  int most;
 
   __device__ __forceinline__ int count() const {
-    return min(kBlockRows, item.sequence.queries * args.group - item.tile * kBlockRows);
+    return min(most, item.sequence.queries * args.group - item.tile * most);
   }
   // Past the last row, it is that one again.
   __device__ __forceinline__ unsigned number(int row) const {
-    return item.tile * kBlockRows + min(row, count() - 1);
+    return item.tile * most + min(row, count() - 1);
   }
   __device__ __forceinline__ int query(int row) const {
     return args.group_reciprocal ? __umulhi(number(row), args.group_reciprocal) : number(row);
@@ -225,14 +226,15 @@ struct BlockRows {
 };
 
 template <class Cache, int kHeadSize>
-__device__ __forceinline__ void attend_queries(const DecodeArgs& args, const Item& item) {
+__device__ __forceinline__ void attend_queries(const DecodeArgs& args, const Item& item,
+                                               int block_rows) {
   extern __shared__ uint4 step_memory[];
   auto& memory = reinterpret_cast<StepMemory<kHeadSize>&>(step_memory);
   using Address = StepAddress<Cache, kHeadSize>;
   using Softmax = RowSoftmax<kHeadSize>;
   constexpr int kKeys = kStepKeys<kHeadSize>;
   const unsigned warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const BlockRows rows{args, item};
+  const BlockRows rows{args, item, block_rows};
   const int tiles = (rows.count() + kTileTokens - 1) / kTileTokens;
   Visible visible(args, item.sequence, rows.query(0), rows.query(kBlockRows));
   const int end = step_count(visible.end, kKeys);
@@ -311,9 +313,10 @@ template <int kKeys>
 struct SharedCard {
   const DecodeArgs& args;
   float splits_a_step;
+  int block_rows = kBlockRows;
 
   __device__ __forceinline__ int tiles(const Sequence& sequence) const {
-    return (sequence.queries * args.group + kBlockRows - 1) / kBlockRows;
+    return (sequence.queries * args.group + block_rows - 1) / unsigned(block_rows);
   }
   __device__ __forceinline__ float steps(const Sequence& sequence) const {
     return step_count(min(sequence.length, args.behind + sequence.queries), kKeys);
@@ -332,6 +335,12 @@ struct SharedCard {
         __fdividef(butterfly_sum<kWarpSize / 2>(total) * args.cache.kv_heads, gridDim.x);
     const float waves = fminf(fmaxf(floorf(steps_a_block / kLongSplit), 1), kMaxWaves);
     splits_a_step = args.is_invariant ? args.max_splits : __fdividef(waves, steps_a_block);
+    // Short contexts leave blocks idle, so each takes fewer rows. That changes no bit.
+    const int parts = 6 * steps_a_block <= 1   ? 6
+                      : 3 * steps_a_block <= 1 ? 3
+                      : 2 * steps_a_block <= 1 ? 2
+                                               : 1;
+    block_rows = kBlockRows / parts;
   }
 
   __device__ __forceinline__ int splits(const Sequence& sequence) const {
@@ -342,6 +351,8 @@ struct SharedCard {
 
 template <class Cache, int kHeadSize>
 __device__ __forceinline__ void queries(const DecodeArgs& args) {
-  for_each_item(args, SharedCard<kStepKeys<kHeadSize>>(args),
-                [&](const Item& item) { attend_queries<Cache, kHeadSize>(args, item); });
+  const SharedCard<kStepKeys<kHeadSize>> cuts(args);
+  for_each_item(args, cuts, [&](const Item& item) {
+    attend_queries<Cache, kHeadSize>(args, item, cuts.block_rows);
+  });
 }

@@ -15,8 +15,8 @@ from inference_patches.ops.attention.decode import CAUSAL, Mask, sequence_into
 from inference_patches.runtime import devices, native, workspace
 
 # A row is one head of one query. With fewer, gathering the context costs more than cuBLAS saves.
-MIN_ROWS = {"cuda": 3072, "cpu": 32}
-MAX_ROWS = 12288  # at once; more would leave room for narrow windows only
+MIN_ROWS = {"cuda": 1024, "cpu": 32}
+MAX_ROWS = 6144  # at once. More would narrow the windows, each of which rewrites the rows' sums
 _MAX_WINDOW = native.limit("softmax_keys")
 _KEY_ALIGNMENT = 64  # keeps cuBLAS on its tensor cores
 

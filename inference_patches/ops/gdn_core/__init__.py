@@ -79,13 +79,14 @@ def unfused_step_into(
 ) -> None:
     heads = torch.empty_like(out, dtype=torch.float32)
     advance_into(heads, tokens, batch, cache, layer)
-    rows = (t.view(-1, len(norm.weight)) for t in (out, heads, devices.aligned(norm.z)))
+    width = norm.weight.shape[0]
+    rows = (t.view(-1, width) for t in (out, heads, devices.aligned(norm.z)))
     gated_norm.norm_into(next(rows), next(rows), next(rows), *norm[1:])
 
 
 def is_one_launch(batch: Batch, cache: Cache) -> bool:
     _, heads, value_size, _ = cache.states.shape
-    has_counters = len(batch.lengths) * heads <= _ARRIVAL_COUNTERS
+    has_counters = batch.lengths.shape[0] * heads <= _ARRIVAL_COUNTERS
     return batch.longest <= MAX_STEP_TOKENS and value_size == KEY_SIZE and has_counters
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from inference_patches.serving.server import Server
 
 _TIMED_TOKENS = 256
-_PROMPT_IDS = 256  # which any vocabulary has
+PROMPT_IDS = 256  # which any vocabulary has
 Arrivals = list[tuple[float, int]]  # when so many tokens came
 # The backends are those that a V100 gets, on every card and for every contender.
 _ARGUMENTS = (
@@ -97,7 +97,7 @@ def rounds(
 
 
 def arrivals(server: "Server", prompt_tokens: int, new_tokens: int, **sampling: Any) -> Arrivals:
-    prompt = random.Random(0).choices(range(_PROMPT_IDS), k=prompt_tokens)
+    prompt = random.Random(0).choices(range(PROMPT_IDS), k=prompt_tokens)
     events = server.timed_completion(new_tokens, prompt=prompt, **{"temperature": 0} | sampling)
     return [(at, len(choice["token_ids"])) for at, choice in events]
 

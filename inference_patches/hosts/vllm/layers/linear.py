@@ -34,13 +34,9 @@ ShardId = int | str | tuple[int, ...] | None
 
 
 def packed_weight(layer: Any) -> PackedWeight:
-    return PackedWeight(
-        layer.packed_format,
-        layer.packed_columns,
-        layer.weight,
-        layer.group_scales,
-        layer.row_scales,
-    )
+    held = layer._parameters  # a module's attributes are slow to find
+    tensors = held["weight"], held["group_scales"], held["row_scales"]
+    return PackedWeight(layer.packed_format, layer.packed_columns, *tensors)
 
 
 def refuse_codes(layer: Any, prefix: str) -> None:
