@@ -28,7 +28,7 @@ _ARGUMENTS = (
 def first_token(server: "Server", history: list[int], new_tokens: int) -> tuple[float, int]:
     """The median µs until a reply of one token, and the fewest tokens that came from the cache."""
     times, cached = [], []
-    for _ in range(1 + _RUNS):  # the first loads kernels, and fills the cache
+    for _ in range(1 + _RUNS):  # the first loads kernels
         prompt = history + random.choices(range(twin.PROMPT_IDS), k=new_tokens)
         sent = time.perf_counter()
         usage = server.post("/v1/completions", prompt=prompt, max_tokens=1, temperature=0)["usage"]
@@ -40,6 +40,7 @@ def first_token(server: "Server", history: list[int], new_tokens: int) -> tuple[
 def measure(server: "Server", history_tokens: int = _HISTORY_TOKENS) -> Report:
     short, _ = first_token(server, [], _SHORT_TOKENS)
     history = random.choices(range(twin.PROMPT_IDS), k=history_tokens)
+    server.post("/v1/completions", prompt=history, max_tokens=1)
     second, cached = first_token(server, history, _NEW_TOKENS)
     if not cached:
         raise SetupError("The server cached nothing of the first turn, so there is no second.")

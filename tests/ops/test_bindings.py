@@ -218,7 +218,11 @@ VALID = {
         ("attention.sequence", {"length": 1}, "cover the context"),
         ("attention.sequence", {"rule": (1.0, -1, True, False)}, "must be positive"),
         ("attention.decode", {"by_address": True, "max_queries": 2}, "of one query"),
-        ("attention.decode", {"queries": half(2, 5, 64)}, "whole number of heads"),
+        (
+            "attention.decode",
+            dict.fromkeys(("queries", "gates", "out"), half(2, 5, 64)),
+            "whole number of heads",
+        ),
         ("attention.decode", {"starts": ints(2)}, "starts must have shape"),
         ("attention.decode", {"tables": ints(2, 3).long()}, "tables must have dtype int32"),
         ("attention.decode", {"max_queries": 0}, "must be positive"),
