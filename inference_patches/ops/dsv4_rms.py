@@ -77,12 +77,12 @@ def _run(x: torch.Tensor, gradient: torch.Tensor | None, eps: float) -> torch.Te
     return out
 
 
-norm = library.define(
+norm = library.register(
     "dsv4_rms(Tensor x, float eps) -> Tensor",
     lambda x, eps: _run(x, None, eps),
     library.allocate_like_first,
 )
-norm_backward = library.define(
+norm_backward = library.register(
     "dsv4_rms_backward(Tensor x, Tensor gradient, float eps) -> Tensor",
     _run,
     library.allocate_like_first,
@@ -133,7 +133,7 @@ def _run_with_rope(
 
 
 # x and out are [tokens, heads, 512], and rotations [positions, 64]: cosines and sines in turn.
-norm_and_rope = library.define(
+norm_and_rope = library.register(
     "dsv4_rms_rope(Tensor x, float eps, Tensor rotations, Tensor positions, Tensor(a!) out) -> ()",
     _run_with_rope,
     lambda *_: None,

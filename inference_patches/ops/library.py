@@ -22,15 +22,20 @@ def allocate_like_first(x: torch.Tensor, *_: Any) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     # Not torch.library.custom_op, which costs five times as much per eager call.
     name = _LIBRARY.define(schema)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_LIBRARY.ns}::{name}", fake, lib=_LIBRARY)
     op: Callable[..., Any] = getattr(getattr(torch.ops, _LIBRARY.ns), name).default
+    return op
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """For inference alone: outside a compiler it skips the dispatcher, and with that autograd."""
+    op = register(schema, run, fake)
 
     def call(*arguments: Any) -> Any:
-        # Only a compiler needs the dispatcher, which takes longer than most of our kernels.
         return op(*arguments) if torch.compiler.is_compiling() else run(*arguments)
 
     return call
