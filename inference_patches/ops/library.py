@@ -32,10 +32,11 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """For inference alone: outside a compiler it skips the dispatcher, and with that autograd."""
+    """For inference alone: while nothing traces it, it skips the dispatcher, and so autograd."""
     op = register(schema, run, fake)
 
     def call(*arguments: Any) -> Any:
-        return op(*arguments) if torch.compiler.is_compiling() else run(*arguments)
+        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        return op(*arguments) if is_traced else run(*arguments)
 
     return call
