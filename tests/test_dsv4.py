@@ -183,6 +183,7 @@ def test_it_needs_torch_alone():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "8.0\n"
 
 
+@pytest.mark.full
 def test_compiled_it_keeps_its_bits_at_any_batch_size(device):
     compiled = torch.compile(invariant, fullgraph=True, dynamic=True)
     for count in (64, 3):

@@ -48,7 +48,11 @@ def outcome(result):
     return json.loads(re.search("OUTCOME (.*)", result.stdout)[1])
 
 
-@pytest.mark.parametrize("how", [[], ["spawn"]], ids=["plugins first", "spawned, model first"])
+@pytest.mark.parametrize(
+    "how",
+    [[], pytest.param(["spawn"], marks=pytest.mark.full)],
+    ids=["plugins first", "spawned, model first"],
+)
 def test_the_models_own_query_path_reaches_the_route(sglang, how):
     result = sglang(ON, "-m", "tests.support.sglang_worker", *how)
     assert outcome(result)["equal"] == [True, True] and result.stdout.count(IN_PLACE) == 1
