@@ -123,6 +123,6 @@ def attend_into(
     batch = attention.Batch(*map(tables.new_empty, shapes))
     arguments = index_queries, tokens, keys, cache, tables, *batch, scratch
     devices.launch("indexer.select", out.device, *arguments)
-    rule = scale, *attention.Mask(), False
+    rule = scale, *attention.CAUSAL, False
     decode = cache, heads.queries, rule, heads.gates, out, scratch, *batch, True, 1
     devices.launch("attention.decode", out.device, *decode)

@@ -22,12 +22,9 @@ def _weight(server: Server, *shape: int) -> torch.Tensor:
 
 
 def of_attention(heads: Heads, server: Server) -> str | None:
-    variants = {f"the cache is {heads.cache_type}": heads.cache_type not in CACHE_TYPES}
-    return (
-        heads.oddity
-        or first(variants)
-        or attention.refusal(server.dtype, heads.size, heads.kv_count)
-    )
+    if heads.cache_type not in CACHE_TYPES:
+        return heads.oddity or f"the cache is {heads.cache_type}"
+    return heads.oddity or attention.refusal(server.dtype, heads.size, heads.kv_count)
 
 
 def of_gated_norm(model: Model, server: Server) -> str | None:

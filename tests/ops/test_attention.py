@@ -7,14 +7,13 @@ from hypothesis import strategies as st
 
 from inference_patches import envs
 from inference_patches.ops import attention, gated_product
-from inference_patches.ops.attention import prefill
+from inference_patches.ops.attention import CAUSAL, prefill
 from inference_patches.runtime import devices, workspace
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
 from tests.oracles.attention import exact_attention, nearest_e4m3
 from tests.oracles.weights import roundings
 from tests.support.tensors import ON_KERNELS, poisoned, same_bits
 
-CAUSAL = attention.Mask()
 PREFILL_LIMIT = 2.5  # it rounds the weights too
 CACHES = pytest.mark.parametrize("e4m3", [False, True], ids=["fp16", "e4m3"])
 KERNELS = pytest.mark.parametrize("queries", [1, 8], ids=["FP32 cores", "tensor cores"])

@@ -159,15 +159,30 @@ def test_experts_stacked_along_n_are_views(device):
     [
         (lambda x, w: (x.bfloat16(), w), "not float16"),
         (lambda x, w: (x[:, :30], w), "takes 32 inputs"),
-        (lambda x, w: (x, w._replace(format="int4")), "not a packed format|unknown weight format"),
-        (lambda x, w: (x, w._replace(codes=w.codes[:1])), "not uint8 of shapes|codes must"),
-        (lambda x, w: (x, w._replace(group_scales=None)), "shapes|must have group scales"),
-        (lambda x, w: (x, w._replace(row_scales=w.row_scales.half())), "row scales .* float32"),
     ],
 )
 def test_a_call_outside_the_contract_says_why(device, change, message):
     x, weight = change(activations(2, 32, device), pack(random_stored("nvfp4", 8, 32, device)))
     with pytest.raises(ValueError, match=message):
+        linear.linear(x, weight)
+
+
+@pytest.mark.parametrize(
+    ("change", "of_python", "of_the_binding"),
+    [
+        (lambda w: w._replace(format="int4"), "not a packed format", "unknown weight format"),
+        (lambda w: w._replace(codes=w.codes[:1]), "not uint8 of shapes", "codes must have shape"),
+        (lambda w: w._replace(group_scales=None), "not uint8 of shapes", "must have group scales"),
+        (
+            lambda w: w._replace(row_scales=w.row_scales.half()),
+            "not a float32 vector",
+            "row scales must have dtype float32",
+        ),
+    ],
+)
+def test_a_weight_outside_the_contract_says_why(device, change, of_python, of_the_binding):
+    x, weight = activations(2, 32, device), change(pack(random_stored("nvfp4", 8, 32, device)))
+    with pytest.raises(ValueError, match=of_the_binding if x.is_cuda else of_python):
         linear.linear(x, weight)
 
 

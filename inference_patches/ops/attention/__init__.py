@@ -4,11 +4,12 @@ import torch
 
 from inference_patches.ops import gated_product
 from inference_patches.ops.attention.cache import PagedCache, gather_into, with_overflow, write
-from inference_patches.ops.attention.decode import Batch, Mask, decode_into
+from inference_patches.ops.attention.decode import CAUSAL, Batch, Mask, decode_into
 from inference_patches.ops.attention.prefill import prefill_into
 from inference_patches.runtime import devices, workspace
 
 __all__ = [
+    "CAUSAL",
     "Batch",
     "Mask",
     "PagedCache",

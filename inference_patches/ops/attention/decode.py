@@ -48,8 +48,20 @@ def reference_row(
         gated_product.product_into(out, out, gates, silu=False)
 
 
-def _rule(scale: float, mask: Mask) -> tuple[float, int, bool, bool]:
-    return scale, *mask, envs.BATCH_INVARIANT.is_on()
+def _launch(
+    entry_point: str,
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    cache: PagedCache,
+    scale: float,
+    gates: torch.Tensor | None,
+    mask: Mask,
+    *contexts: object,
+) -> None:
+    rule = scale, *mask, envs.BATCH_INVARIANT.is_on()
+    scratch = workspace.get(out.device).view(torch.float32)
+    arguments = cache, devices.rows(queries), rule, gates, out, scratch
+    devices.launch(entry_point, out.device, *arguments, *contexts)
 
 
 def sequence_into(
@@ -64,9 +76,7 @@ def sequence_into(
 ) -> None:
     """The queries are the last of one context's `length` tokens."""
     if out.is_cuda:
-        arguments = cache, devices.rows(queries), _rule(scale, mask), gates, out
-        scratch = workspace.get(out.device).view(torch.float32)
-        devices.launch("attention.sequence", out.device, *arguments, scratch, table, length)
+        _launch("attention.sequence", out, queries, cache, scale, gates, mask, table, length)
         return
     spans = [mask.seen_from(place, length) for place in range(length - len(queries), length)]
     first = spans[0].start
@@ -92,9 +102,8 @@ def decode_into(
     The sigmoid of `gates` multiplies the result, with the bits of a gated product behind it.
     """
     if out.is_cuda:
-        scratch = workspace.get(out.device).view(torch.float32)
-        arguments = cache, devices.rows(queries), _rule(scale, mask), gates, out, scratch
-        devices.launch("attention.decode", out.device, *arguments, *batch, False, max_queries)
+        contexts = *batch, False, max_queries
+        _launch("attention.decode", out, queries, cache, scale, gates, mask, *contexts)
         return
     bounds = itertools.pairwise(batch.starts.tolist())
     for (start, stop), length, table in zip(

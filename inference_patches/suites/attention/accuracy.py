@@ -16,13 +16,12 @@ from inference_patches.suites.attention.samples import (
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 
 _HEADS = (RANK_OF_27B, Heads(24, 4, 256, 784), Heads(16, 2, 128, 16), Heads(9, 3, 64, 16))
-_CAUSAL = attention.Mask()
 _DECODE_LIMIT = 1.5
 _PREFILL_LIMIT = 2.5  # it rounds the weights too
 _LONGEST = {"cuda": 40_000, "cpu": 1300}
 
 
-def _exact(drawn: Sample, mask: attention.Mask = _CAUSAL) -> torch.Tensor:
+def _exact(drawn: Sample, mask: attention.Mask = attention.CAUSAL) -> torch.Tensor:
     rows = []
     bounds = itertools.pairwise(drawn.batch.starts.tolist())
     for (start, stop), context in zip(bounds, drawn.contexts, strict=True):
@@ -43,7 +42,9 @@ def _guarded_like(heads: torch.Tensor) -> GuardedOutput:
     return GuardedOutput(len(heads), heads[0].numel(), heads.device)
 
 
-def _decoded(drawn: Sample, batch: attention.Batch, mask: attention.Mask = _CAUSAL) -> torch.Tensor:
+def _decoded(
+    drawn: Sample, batch: attention.Batch, mask: attention.Mask = attention.CAUSAL
+) -> torch.Tensor:
     out = _guarded_like(drawn.queries)
     target = out.target().view_as(drawn.queries)
     most = int(batch.starts.diff().max())

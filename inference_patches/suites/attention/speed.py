@@ -19,7 +19,7 @@ from inference_patches.suites.support import timing
 _K, _CHUNK = 1024, 2048
 _LARGE = 1 << 30  # as a size of weights: two copies take turns
 _FP16, _BOTH = (False,), (False, True)
-# The queries, the context in K, and whether the cache is E4M3.
+# The kind of step, its queries, the context in K, and whether the cache is E4M3.
 _BY_QUERIES = (
     ("verify", 4, 32, _BOTH),
     ("verify", 8, 32, _BOTH),
