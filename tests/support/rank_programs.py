@@ -176,4 +176,5 @@ def agree_on_mock_machines(rank, folder):
                 outcome = agreement.connect(group, torch.device("cpu"))
             leaked = steps["_open"].called and step != "_open" and not channel.close.called
             outcomes[name] = "channel" if outcome is channel else outcome + " LEAKED" * leaked
+    dist.destroy_process_group()  # gloo's threads may abort a process that exits under them
     Path(folder, str(rank)).write_text(json.dumps(outcomes))
