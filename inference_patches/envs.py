@@ -67,6 +67,10 @@ HC_FUSED = Flag(
     "VLLM_SM70_HC_FUSED",
     "Run Flash-Next's hyper-connections on the fused kernels during decode, sharded over ranks.",
 )
+HOST_EMBEDDING = Flag(
+    "VLLM_SM70_HOST_EMBEDDING",
+    "Keep the embedding table in pinned host memory, which leaves the cards more for the context.",
+)
 ANY_DEVICE = Flag(
     "VLLM_SM70_ANY_DEVICE",
     "Admit a GPU newer than Volta, or run the PyTorch references on a CPU.",
@@ -83,6 +87,7 @@ VLLM_FLAGS = (
     DECODE_FUSED,
     BATCH_INVARIANT,
     HC_FUSED,
+    HOST_EMBEDDING,
     ANY_DEVICE,
 )
 FLAGS = (*VLLM_FLAGS, DSV4_QUERY_RMS_FIXED_TREE)
@@ -99,6 +104,7 @@ class Routes:
     hyper_connection: bool = False
     fused_decode: bool = False
     batch_invariant: bool = False
+    host_embedding: bool = False
 
     @property
     def decoder(self) -> bool:
@@ -111,7 +117,7 @@ class Routes:
         return self.linear or self.one_pass_norm or self.attention
 
     def __bool__(self) -> bool:
-        return self.in_fp16 or self.hyper_connection
+        return self.in_fp16 or self.hyper_connection or self.host_embedding
 
 
 def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
@@ -132,6 +138,7 @@ def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
         is_on(HC_FUSED),
         decode,
         invariant,
+        is_on(HOST_EMBEDDING),
     )
 
 

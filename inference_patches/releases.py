@@ -15,6 +15,8 @@ class Release:
     has_cpu_platform: bool  # ours, for the references
     caches_gdn_prefixes_by_default: bool
     caches_prefixes_with_drafts: bool  # and keeps a GDN model's output right
+    speculates_in_graphs: bool  # so that Python does not set a round's pace
+    compiles: bool  # with Inductor, which copies the embedding table while it tunes
     splits_qkvz_for_lora: bool
 
     def __str__(self) -> str:
@@ -29,6 +31,8 @@ V0_19 = Release(
     has_cpu_platform=True,
     caches_gdn_prefixes_by_default=False,
     caches_prefixes_with_drafts=False,
+    speculates_in_graphs=False,
+    compiles=True,
     splits_qkvz_for_lora=True,
 )
 V0_35 = Release(
@@ -39,6 +43,8 @@ V0_35 = Release(
     has_cpu_platform=False,
     caches_gdn_prefixes_by_default=True,
     caches_prefixes_with_drafts=True,
+    speculates_in_graphs=True,
+    compiles=False,
     splits_qkvz_for_lora=False,
 )
 BY_VERSION = {release.version: release for release in (V0_19, V0_35)}

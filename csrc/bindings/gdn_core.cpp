@@ -53,8 +53,8 @@ class Call {
   }
 
   void step(const Capsule& b, const Capsule& a, const Capsule& z, const Capsule& norm_weight,
-            float eps, bool silu, const Capsule& arrivals_capsule, const Capsule& out,
-            uintptr_t stream) {
+            float eps, bool silu, const Capsule& arrivals_capsule, const Capsule& readouts,
+            const Capsule& out, uintptr_t stream) {
     if (args_.value_size != kGdnKeySize || longest_ > kStepMaxTokens) {
       throw py::value_error("a step must have square heads, and at most " +
                             std::to_string(kStepMaxTokens) + " tokens of a sequence");
@@ -65,12 +65,16 @@ class Call {
     args_.eps = eps;
     args_.silu = silu;
     const Tensor& arrivals = kept_.add({arrivals_capsule, "arrivals", kInt32, {kAny}, 4});
-    if (arrivals.size(0) < int64_t{args_.batch.sequences} * args_.key_heads) {
-      arrivals.refuse("have a counter for each sequence and key head");
+    if (arrivals.size(0) < int64_t{args_.batch.sequences} * (args_.key_heads + args_.heads)) {
+      arrivals.refuse("have a counter for each key head and head of each sequence");
     }
     args_.arrivals = static_cast<unsigned*>(arrivals.data());
+    args_.readouts = static_cast<float*>(
+        kept_.add({readouts, "readouts", kFloat32, {args_.batch.tokens, value_width()}}).data());
     set_out(out, kFloat16, value_width());
-    launch("step_" + state_type_, args_.heads, kStepThreads, stream);
+    const int blocks = longest_ == 1 ? 1 : kDraftBlocks;
+    launch((longest_ == 1 ? "step_" : "drafts_") + state_type_, args_.heads * blocks,
+           kStepThreads / blocks, stream);
   }
 
  private:

@@ -6,6 +6,7 @@
 namespace {
 
 constexpr int64_t kAny = Tensor::kAnySize;
+constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
 
 // Gathers the arguments of one launch, a step at a time.
 class Call {
@@ -20,6 +21,9 @@ class Call {
       queries.refuse("have heads of a multiple of 8 values, up to 256");
     }
   }
+
+  // For keys and values alone.
+  Call(int64_t tokens, int head_size) : tokens_(tokens) { args_.head_size = head_size; }
 
   void add_keys(const py::capsule& capsule) {
     const Tensor& keys = keep({capsule, "keys", kFloat16, {tokens_, kAny, args_.head_size}});
@@ -40,13 +44,16 @@ class Call {
 
   // After the keys or the cache.
   void add_norm(const py::capsule& projected, const HeadNormCapsules& norms,
-                const py::capsule& gates) {
-    const int64_t size = args_.head_size, rows = 2 * (args_.heads + args_.kv_heads);
-    args_.projected = keep({projected, "projected", kFloat16, {tokens_, rows * size}}).data();
+                const std::optional<py::capsule>& gates) {
+    const int64_t size = args_.head_size;
+    const int64_t width = ((gates ? 2 : 1) * args_.heads + 2 * args_.kv_heads) * size;
+    const Tensor& rows = keep({projected, "projected", kFloat16, {tokens_, width}, 16, kStrided});
+    args_.projected = rows.data();
+    args_.token_units = rows.first_stride() / kUnitValues;
     args_.norm_weights[0] = keep({std::get<0>(norms), "query weight", kFloat16, {size}}).data();
     args_.norm_weights[1] = keep({std::get<1>(norms), "key weight", kFloat16, {size}}).data();
     args_.eps = std::get<2>(norms);
-    args_.gates = keep({gates, "gates", kFloat16, {tokens_, args_.heads, size}}).data();
+    if (gates) args_.gates = keep({*gates, "gates", kFloat16, {tokens_, args_.heads, size}}).data();
   }
 
   void add_rotation(const RotationCapsules& capsules) {
@@ -86,10 +93,12 @@ void turn(const RotationCapsules& rotation, const py::capsule& queries, const py
 
 void fused(const py::capsule& projected, const HeadNormCapsules& norms,
            const RotationCapsules& rotation, const CacheCapsules& cache_capsules,
-           const py::capsule& slots, const py::capsule& queries, const py::capsule& gates,
-           uintptr_t stream) {
+           const py::capsule& slots, const std::optional<py::capsule>& queries,
+           const std::optional<py::capsule>& gates, uintptr_t stream) {
   const Cache cache(cache_capsules);
-  Call call(queries);
+  const int64_t tokens =
+      Tensor(projected, "projected", kFloat16, {kAny, kAny}, 16, kStrided).size(0);
+  Call call = queries ? Call(*queries) : Call(tokens, cache.head_size());
   call.add_cache(cache, slots);
   call.add_norm(projected, norms, gates);
   call.add_rotation(rotation);

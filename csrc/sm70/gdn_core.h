@@ -8,7 +8,8 @@ constexpr int kGdnBlockRows = 16;  // of the state, and also the tokens that a b
 constexpr int kConvolutionThreads = 128;
 constexpr int kConvolutionTokens = 16;                    // that a thread takes at once
 constexpr int kStepMaxTokens = 8;                         // of a sequence, in the fused step
-constexpr int kStepThreads = kGdnKeySize * kGdnRowLanes;  // whose heads are square
+constexpr int kStepThreads = kGdnKeySize * kGdnRowLanes;  // of a head, which is square
+constexpr int kDraftBlocks = 4;  // that share a head and its threads, for several tokens
 
 // All of it is read on the device, so one captured graph serves any batch.
 struct GdnBatch {
@@ -49,7 +50,8 @@ struct GdnArgs {
   // The fused step's.
   TokenRows z;
   const void* norm_weight;
-  unsigned* arrivals;  // [sequence][key head], zero between launches
+  unsigned* arrivals;  // [sequence][the key heads, then the heads], zero between launches
+  float* readouts;     // [token][head][value], where the blocks of a head meet
   float eps;
   bool silu;
 };

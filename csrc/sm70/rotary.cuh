@@ -12,15 +12,20 @@ struct HeadLane {
   int lane = threadIdx.x % kWarpSize, units = args.head_size / kUnitValues;
   bool is_query = index < args.heads, live = lane < units;
   int head = is_query ? index : index - args.heads;
+  int query_step = args.gates ? 2 : 1, first_key = query_step * args.heads;  // in rows
 
   __device__ __forceinline__ bool exists() const { return index < args.heads + args.kv_heads; }
+
+  __device__ __forceinline__ const uint4* projected(int row) const {
+    return static_cast<const uint4*>(args.projected) + token * args.token_units +
+           (row * units + lane);
+  }
 
   // This head's unit, or with `companion` that of its gate or its value head.
   __device__ __forceinline__ uint4 load(bool companion) const {
     const int row =
-        is_query ? 2 * head + companion : 2 * args.heads + head + companion * args.kv_heads;
-    const size_t first = (token * 2 * (args.heads + args.kv_heads) + row) * units;
-    return live ? __ldg(static_cast<const uint4*>(args.projected) + first + lane) : uint4{};
+        is_query ? query_step * head + companion : first_key + head + companion * args.kv_heads;
+    return live ? __ldg(projected(row)) : uint4{};
   }
 
   // An E4M3 cache would turn a key or value that overflowed FP16 into a finite one. So a query
@@ -28,8 +33,7 @@ struct HeadLane {
   __device__ __forceinline__ float overflow() const {
     if (!is_query || !live) return 0.0f;
     const int kv_head = head * args.kv_heads / args.heads;
-    const size_t row = token * 2 * (args.heads + args.kv_heads) + 2 * args.heads + kv_head;
-    const uint4* key = static_cast<const uint4*>(args.projected) + row * units + lane;
+    const uint4* key = projected(first_key + kv_head);
     return 0.0f * add_dot<Fp16>(0.0f, __ldg(key), __ldg(key + args.kv_heads * units));
   }
 
@@ -85,7 +89,7 @@ __device__ __forceinline__ void fused(const RotaryArgs& args) {
   if (!at.live) return;
   if (at.is_query) {
     at.in(args.queries) = turned;
-    at.in(args.gates) = companion;
+    if (args.gates) at.in(args.gates) = companion;
     return;
   }
   const int column = at.head * args.head_size + at.lane * kUnitValues;

@@ -16,10 +16,11 @@ struct Rope {
 struct RotaryArgs {
   // [token][each query head and its gate, then the key heads, then the value heads][head size]
   const void* projected;
+  long long token_units;        // from one token of that to the next
   const void* norm_weights[2];  // of queries and keys
   Rope rope;
   void* queries;  // all three are [token][head][head size]
-  void* gates;
+  void* gates;    // null: the projection has none
   void* keys;
   PagedCache cache;  // for the kernels that write to it, in place of `keys`
   const long long* slots;

@@ -40,7 +40,7 @@ def by_expert(name: str, size: torch.Size) -> Iterator[tuple[str, torch.Size]]:
         yield f"{experts}.{number}.{part}.weight", torch.Size((rows // len(parts), columns))
 
 
-def _draft(target: Mapping[str, torch.Size], text: Any) -> dict[str, torch.Size]:
+def draft_sizes(target: Mapping[str, torch.Size], text: Any) -> dict[str, torch.Size]:
     """transformers has no draft layer. Qwen's is an attention layer between a join and a norm."""
     hidden, streams = text.hidden_size, getattr(text, "hc_count", 1)
     attention = next(name for name in target if ".self_attn." in name).partition("self_attn.")[0]
@@ -63,7 +63,7 @@ def _draft(target: Mapping[str, torch.Size], text: Any) -> dict[str, torch.Size]
 def _expected(model: Any, checkpoint: Checkpoint, selection: Selection, stored: Sizes) -> Sizes:
     sizes = {names.bare(name): tensor.shape for name, tensor in model.named_parameters()}
     if checkpoint.has_gdn_layers and selection.draft:
-        sizes |= _draft(sizes, model.config.get_text_config())
+        sizes |= draft_sizes(sizes, model.config.get_text_config())
     return {
         each: list(size)
         for name, whole in sizes.items()

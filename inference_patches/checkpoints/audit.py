@@ -17,13 +17,17 @@ def loaded_layout(checkpoint: Checkpoint, selection: Selection) -> Layout:
     return Layout(checkpoint.declaration, headers)
 
 
+def has_draft_layer(checkpoint: Checkpoint) -> bool:
+    return checkpoint.has_gdn_layers and any(map(names.is_draft, checkpoint.headers))
+
+
 def check(checkpoint: Checkpoint, selection: Selection, on_volta: bool) -> Layout:
     """Returns the layout of what is loaded."""
-    lacks_draft = checkpoint.headers and not any(map(names.is_draft, checkpoint.headers))
+    lacks_draft = checkpoint.headers and not has_draft_layer(checkpoint)
     if selection.draft and checkpoint.has_gdn_layers and lacks_draft:
         raise CheckpointError(
             "MTP needs a draft layer, and this checkpoint was saved without its mtp.* tensors. "
-            "Drop --speculative-config, or take a checkpoint that has them."
+            "Serve it with no MTP, or take a checkpoint that has them."
         )
     layout = loaded_layout(checkpoint, selection)
     layout.check()

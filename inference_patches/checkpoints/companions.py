@@ -1,6 +1,7 @@
 """The files that a start needs beside the weights: the tokenizer's, and the image processor's."""
 
 from pathlib import Path
+from typing import Any
 
 from inference_patches.checkpoints import documents
 from inference_patches.errors import CheckpointError
@@ -67,12 +68,27 @@ def check_tokenizer(folder: Path) -> None:
             raise documents.unreadable(folder / "tokenizer.json", error) from error
 
 
+def _processors(folder: Path) -> list[dict[str, Any]]:
+    """The settings for images, and those for videos."""
+    joint = documents.read_object(folder / "processor_config.json")
+    return [
+        documents.read_object(folder / name) or joint.get(key) or {}
+        for name, key in _PROCESSORS.items()
+    ]
+
+
+def most_pixels(folder: Path) -> int | None:
+    """Of the largest image or video that the vision tower gets, if the files say."""
+    image, video = (
+        each.get("max_pixels") or (each.get("size") or {}).get("longest_edge")
+        for each in _processors(folder)
+    )
+    return max(image, (video or 0) // 2) if image else None  # two frames share a token
+
+
 def check_processors(folder: Path) -> None:
     """Of a model that takes images and videos."""
-    joint = documents.read_object(folder / "processor_config.json")
-    image, _ = (
-        documents.read_object(folder / name) or joint.get(key) for name, key in _PROCESSORS.items()
-    )
+    image, _ = _processors(folder)
     if not image:  # videos fall back on it
         raise CheckpointError(
             f"{folder / 'preprocessor_config.json'} is missing. Download it again, or serve "

@@ -1,5 +1,6 @@
 """What one rank holds of a model: weights, and cache for each token and each sequence."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.checkpoints import names
+from inference_patches.checkpoints import drafter, names
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
@@ -24,19 +25,30 @@ _NEEDED_KEYS = (
 
 # Every rank holds these whole.
 _REPLICATED = re.compile(r"hyper_connection|\.ple\.|\.indexer\.|mlp\.gate$|shared_expert_gate$")
+_REPLICATED_IN_A_DRAFTER = re.compile(r"^fc\.|kernel_projection")
 
 
 @dataclass(frozen=True)
 class Footprint:
     text_bytes: int
+    embedding_bytes: int  # of those; none if the head shares them
     vision_bytes: int
     attention_layers: int
     kv_values: int  # of one token in one layer
     gdn_layers: int
     state_bytes: int  # of one sequence in one layer
+    history_bytes: int  # by which each draft lengthens that
     index_bytes: int  # of one token in one layer, for sparse attention
     other_states: int  # of one sequence, each of which takes a block in every attention layer
     table_bytes: int  # in the host's memory
+
+
+@dataclass(frozen=True)
+class DraftFootprint:
+    weight_bytes: int = 0
+    attention_layers: int = 0  # whose cache grows with the model's
+    window_values: int = 0  # of one token, in all the layers that keep only a window
+    window: int = 0
 
 
 def is_known(checkpoint: Checkpoint) -> bool:
@@ -44,10 +56,13 @@ def is_known(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.headers) and all(isinstance(text.get(key), int) for key in _NEEDED_KEYS)
 
 
+def _packed_bytes(format: str, rows: int, inputs: int) -> int:
+    return rows * (sum(packed.line_bytes(format, inputs)) + 16) // packed.QUAD
+
+
 def _loaded_bytes(scheme: object, parts: Mapping[str, Header]) -> int:
     if isinstance(scheme, Scheme):
-        rows, inputs = scheme.matrix_shape(parts)
-        return rows * (sum(packed.line_bytes(scheme.format, inputs)) + 16) // packed.QUAD
+        return _packed_bytes(scheme.format, *scheme.matrix_shape(parts))
     return sum(
         part.values * (2 if part.dtype == torch.float32 else part.dtype.itemsize)
         for part in parts.values()
@@ -60,45 +75,106 @@ def _rope_table_bytes(text: Mapping[str, Any], head: int) -> int:
     return int(2 * positions * head * (rope.get("partial_rotary_factor") or 1))
 
 
-def _state_bytes(text: Mapping[str, Any], ranks: int) -> int:
+def _history_bytes(text: Mapping[str, Any]) -> int:
+    """Of one input to a GDN layer's convolution."""
     keys = text["linear_num_key_heads"] * text["linear_key_head_dim"]
+    return int(2 * (2 * keys + text["linear_num_value_heads"] * text["linear_value_head_dim"]))
+
+
+def _state_bytes(text: Mapping[str, Any], ranks: int) -> int:
     values = text["linear_num_value_heads"] * text["linear_value_head_dim"]
-    convolution = 2 * (2 * keys + values) * (text["linear_conv_kernel_dim"] - 1)
+    convolution = _history_bytes(text) * (text["linear_conv_kernel_dim"] - 1)
     itemsize = 4 if text.get("mamba_ssm_dtype") == "float32" else 2
     return int(convolution + itemsize * values * text["linear_key_head_dim"]) // ranks
 
 
-def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
-    text = checkpoint.text_config
-    kv_heads = text.get("num_key_value_heads") or text["num_attention_heads"]
-    head = checkpoint.head_size
+def _kv_heads(text: Mapping[str, Any]) -> int:
+    return int(text.get("num_key_value_heads") or text["num_attention_heads"])
 
-    text_bytes, vision_bytes, table_bytes = _rope_table_bytes(text, head), 0, 0
+
+def _share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
+    """One rank's bytes of a matrix that has `size` in all."""
+    if _REPLICATED.search(module):
+        return size
+    if module.endswith(("k_proj", "v_proj")):
+        return size // min(ranks, _kv_heads(text))
+    if ".experts." in module and module.endswith("down_proj"):  # its row scales are whole
+        return int(size + 4 * text["hidden_size"] * (ranks - 1)) // ranks
+    return size // ranks
+
+
+def _module_bytes(module: str, layout: Layout, text: Mapping[str, Any], ranks: int) -> int:
+    parts = layout.modules[module]
+    size = _loaded_bytes(layout.scheme(module), parts)
+    is_matrix = any(len(part.shape) > 1 for part in parts.values())
+    return _share(module, size, text, ranks) if is_matrix else size
+
+
+def of_draft_layer(
+    checkpoint: Checkpoint, layout: Layout, ranks: int, is_rounded: bool
+) -> DraftFootprint:
+    """With `is_rounded`, its 16-bit linears are held in FP8."""
+    text, total = checkpoint.text_config, 0
+    for module, parts in layout.modules.items():
+        if not names.is_draft(module):
+            continue
+        if is_rounded and layout.scheme(module) is None and len(parts["weight"].shape) == 2:
+            total += _share(module, _packed_bytes("fp8", *parts["weight"].shape), text, ranks)
+        else:
+            total += _module_bytes(module, layout, text, ranks)
+    return DraftFootprint(total, attention_layers=text.get("mtp_num_hidden_layers", 1))
+
+
+def of_drafter(checkpoint: Checkpoint, ranks: int) -> DraftFootprint:
+    config, head = checkpoint.config, checkpoint.head_size
+    total = _rope_table_bytes(config, head)
+    for name, size in drafter.sizes(config).items():
+        if len(size) != 2 or name.startswith("candidate_selector."):
+            total += 2 * math.prod(size)
+        elif _REPLICATED_IN_A_DRAFTER.search(name):
+            total += _packed_bytes("fp8", *size)
+        else:
+            module = name.removesuffix(".weight")
+            copies = 2 if module.endswith(("k_proj", "v_proj")) else 1  # one is for the context
+            total += copies * _share(module, _packed_bytes("fp8", *size), config, ranks)
+    values = 2 * head * max(1, _kv_heads(config) // ranks) * config["num_hidden_layers"]
+    window = config.get("sliding_window") or config["max_position_embeddings"]
+    return DraftFootprint(total, window_values=values, window=window)
+
+
+def of_draft_head(checkpoint: Checkpoint, layout: Layout, ranks: int, format: str) -> int:
+    """Of a copy of the head in that format. A head that has it already needs none."""
+    text, scheme = checkpoint.text_config, layout.layer_scheme("lm_head")
+    if isinstance(scheme, Scheme) and scheme.format == format:
+        return 0
+    return _packed_bytes(format, text["vocab_size"], text["hidden_size"]) // ranks
+
+
+def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
+    text, head = checkpoint.text_config, checkpoint.head_size
+    text_bytes, embedding_bytes, vision_bytes, table_bytes = _rope_table_bytes(text, head), 0, 0, 0
     for module, parts in layout.modules.items():
         if names.is_draft(module):
             continue
         if ".ngram_embedding" in module:
             table_bytes += _loaded_bytes(None, parts) // ranks
-            continue
-        size = _loaded_bytes(layout.scheme(module), parts)
-        is_matrix = any(len(part.shape) > 1 for part in parts.values())
-        if is_matrix and not _REPLICATED.search(module):
-            size //= min(ranks, kv_heads) if module.endswith(("k_proj", "v_proj")) else ranks
-            if ".experts." in module and module.endswith("down_proj"):
-                size += 4 * text["hidden_size"] * (ranks - 1) // ranks  # its row scales are whole
-        if names.is_vision(module):
-            vision_bytes += size
+        elif names.is_vision(module):
+            vision_bytes += _module_bytes(module, layout, text, ranks)
         else:
-            text_bytes += size
+            text_bytes += (size := _module_bytes(module, layout, text, ranks))
+            if names.bare(module) == "embed_tokens" and layout.holds("lm_head"):
+                embedding_bytes = size
 
     gdn_layers = (text.get("layer_types") or []).count("linear_attention")
     return Footprint(
         text_bytes,
+        embedding_bytes,
         vision_bytes,
         attention_layers=text["num_hidden_layers"] - gdn_layers,
-        kv_values=2 * head * max(1, kv_heads // ranks),
+        kv_values=2 * head * max(1, _kv_heads(text) // ranks),
         gdn_layers=gdn_layers,
         state_bytes=_state_bytes(text, ranks) if gdn_layers else 0,
+        history_bytes=_history_bytes(text) // ranks if gdn_layers else 0,
         index_bytes=2
         * (text.get("indexer_head_dim") or 0)
         // (text.get("indexer_compress_ratio") or 1),

@@ -30,9 +30,17 @@ def _takes_images(options: Mapping[str, Any]) -> bool:
     return not options.get("language_model_only") and counts != [0, 0]
 
 
+def speculation_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    """--speculative-config, with what vLLM 0.35.0's shorthands for it give."""
+    shorthands = {"method": "method", "model": "model", "num_speculative_tokens": "tokens"}
+    short = {key: options.get(f"spec_{name}") for key, name in shorthands.items()}
+    given = {k.replace("-", "_"): v for k, v in (options.get("speculative_config") or {}).items()}
+    return given | {key: value for key, value in short.items() if value is not None}
+
+
 def of_options(model: str, options: Mapping[str, Any]) -> Selection:
     """From those of `vllm serve`, as its parser names them."""
-    speculation, overrides = options.get("speculative_config") or {}, options.get("hf_overrides")
+    speculation, overrides = speculation_of(options), options.get("hf_overrides")
     is_mtp = str(speculation.get("method")).endswith("mtp")
     return Selection(
         weights=options.get("load_format", "auto") in SAFETENSORS_LOADERS,

@@ -12,7 +12,7 @@ from inference_patches.errors import SetupError
 
 _WITH_VLLM_ARGUMENTS = {
     *(("serve", None), ("doctor", None)),
-    *(("verify", "stream"), ("verify", "range"), ("bench", "token")),
+    *(("verify", "stream"), ("verify", "range"), ("bench", "token"), ("bench", "round")),
 }
 
 
@@ -35,6 +35,11 @@ def _parser() -> argparse.ArgumentParser:
                 choices=releases.BY_VERSION,
                 help="0.35.0 or 0.19.1; default: 0.35.0, unless the command needs the other",
             )
+            added.add_argument(
+                "--speculation",
+                metavar="CHOICE",
+                help="off, mtp[:N] or dflash2[:MODEL]; default: mtp, where there is a draft layer",
+            )
             added.add_argument("--model", help=argparse.SUPPRESS)  # vLLM's other way to name it
         return added
 
@@ -42,14 +47,15 @@ def _parser() -> argparse.ArgumentParser:
         "serve",
         "Serve MODEL, a folder or hub name, with the doctor's settings; without one, a small "
         "random model. Other arguments go to `vllm serve`, and win over those settings.",
-        usage="inference-patches serve [MODEL | --demo chat] [--vllm RELEASE] [vLLM arguments]",
+        usage="inference-patches serve [MODEL | --demo chat] [--speculation CHOICE] "
+        "[--vllm RELEASE] [vLLM arguments]",
     )
     serve.add_argument("--demo", metavar="chat", help="serve a small model that talks")
     doctor = command(
         "doctor",
         "Check this machine and MODEL, a folder or hub name, and print a launch command.",
-        usage="inference-patches doctor [MODEL] [--gpus NxGB] [--json] [--vllm RELEASE] "
-        "[vLLM arguments]",
+        usage="inference-patches doctor [MODEL] [--gpus NxGB] [--json] [--speculation CHOICE] "
+        "[--vllm RELEASE] [vLLM arguments]",
     )
     doctor.add_argument("--gpus", metavar="NxGB", help="plan for V100s such as 4x16 instead")
     doctor.add_argument("--json", action="store_true", help="print JSON")
@@ -57,8 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     verify = command(
         "verify",
         "Check the operators on every visible card, with no model. `verify stream` compares a "
-        "MODEL's sampled output with the fusions on and off, and `verify range` shows how near "
-        "its activations come to FP16's limit.",
+        "MODEL's sampled output with the fusions on and off, and speculation with plain "
+        "decoding. `verify range` shows how near its activations come to FP16's limit.",
         usage="inference-patches verify [SUITE | {stream,range} MODEL [vLLM arguments]] "
         "[--vllm RELEASE]",
     )
@@ -66,14 +72,15 @@ def _parser() -> argparse.ArgumentParser:
     bench = command(
         "bench",
         "Time a suite on the first visible card, beside its baselines. `bench token MODEL` times "
-        "your checkpoint as `serve` would run it, with the fusions on and off.",
-        usage="inference-patches bench {SUITE | token MODEL [vLLM arguments]} [--json FILE] "
-        "[--vllm RELEASE]",
+        "your checkpoint as `serve` would run it, with the fusions on and off, and `bench round "
+        "MODEL` with each kind of speculation.",
+        usage="inference-patches bench {SUITE | {token,round} MODEL [vLLM arguments]} "
+        "[--json FILE] [--vllm RELEASE]",
     )
     bench.add_argument(
         "suite",
         metavar="SUITE",
-        help="linear, gdn, decode, attention, moe, token, context, hc or dsv4",
+        help="linear, gdn, decode, attention, moe, token, round, context, hc or dsv4",
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
     return parser
@@ -88,6 +95,10 @@ def _parse(words: list[str]) -> argparse.Namespace:
     options.words, options.arguments = words, named + rest + topics
     options.release = releases.BY_VERSION.get(getattr(options, "vllm", ""))
     purpose = options.command, getattr(options, "suite", None)
+    if getattr(options, "speculation", None) is not None and not (
+        purpose in _WITH_VLLM_ARGUMENTS and (options.arguments or purpose[1] is None)
+    ):
+        parser.error("--speculation goes with a MODEL")
     if options.arguments and purpose not in _WITH_VLLM_ARGUMENTS:
         parser.error(f"unrecognized arguments: {' '.join(options.arguments)}")
     return options

@@ -25,7 +25,7 @@ def run(options: Namespace) -> int:
     inventory.choose_cards()
     if not (cards := devices.gpus()):
         raise SetupError("bench times kernels and needs a GPU. `verify` runs without one.")
-    line = release.for_servers(options, "bench token") if options.arguments else None
+    line = release.for_servers(options, f"bench {options.suite}") if options.arguments else None
     if not line and (options.release or options.suite in _RELEASE_REASONS):
         status = release.rerun_elsewhere(options, _RELEASE_REASONS.get(options.suite))
         if status is not None:

@@ -48,6 +48,7 @@ def _as_json(diagnosis: Diagnosis, command: Launch | None) -> str:
 def run(options: Namespace) -> int:
     imagined = inventory.imagined(options.gpus) if options.gpus is not None else []
     line = release.command_line(options, len(imagined) or None)
-    diagnosis, command = doctor.examine(line.model, line.words, imagined, options.release)
+    choices = options.release, options.speculation
+    diagnosis, command = doctor.examine(line.model, line.words, imagined, *choices)
     print((_as_json if options.json else _as_text)(diagnosis, command))
     return 1 if diagnosis.faults() else 0

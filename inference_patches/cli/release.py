@@ -37,10 +37,12 @@ def for_servers(options: Namespace, usage: str) -> CommandLine:
     launch.require_plugin()
     if not (line := command_line(options)).model:
         raise SetupError(f"Name the checkpoint: `{usage} MODEL [vLLM arguments]`.")
-    chosen = choice.for_server(line, options.release, inventory.capabilities())
+    chosen = choice.for_server(line, options.release, inventory.capabilities(), options.speculation)
     arguments.close_parsers()
     print(f"On {chosen}.", file=sys.stderr)
-    return line._replace(words=[line.model, f"--vllm={chosen.release.version}", *line.words])
+    ours = [f"--vllm={chosen.release.version}"]
+    ours += [] if options.speculation is None else [f"--speculation={options.speculation}"]
+    return line._replace(words=[line.model, *ours, *line.words])
 
 
 def rerun_elsewhere(options: Namespace, reason: str | None = None) -> int | None:

@@ -53,7 +53,8 @@ def _become(program: str, words: list[str]) -> NoReturn:
 def run(options: Namespace) -> int:
     if any(word.startswith("--help=") for word in options.arguments):
         _become(launch.vllm_program(releases.installed()), options.arguments)
-    diagnosis, command = doctor.examine(*_model_and_words(options), asked=options.release)
+    model, words = _model_and_words(options)
+    diagnosis, command = doctor.examine(model, words, (), options.release, options.speculation)
     for finding in diagnosis.findings:
         if finding.status != "fault":
             print(describe(finding), flush=True)

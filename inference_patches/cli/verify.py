@@ -1,7 +1,7 @@
 """`inference-patches verify`."""
 
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 from tabulate import tabulate
@@ -9,22 +9,25 @@ from tabulate import tabulate
 from inference_patches import suites
 from inference_patches.cli import release
 from inference_patches.runtime import devices, native
+from inference_patches.serving.arguments import CommandLine
 from inference_patches.suites import headroom, stream
 
 _OUTCOMES = {True: "ok", False: "FAULT", None: "skipped"}
 
 
-def _compare_streams(arguments: list[str]) -> int:
-    digests = set()
-    for fusions, sha256, speed in stream.requests(arguments):
-        digests.add(sha256)
-        print(f"fusions {fusions:4}{sha256}  {speed:.1f} tokens/s", flush=True)
-    print("All streams are equal." if len(digests) == 1 else "FAULT: the streams differ.")
-    return int(len(digests) != 1)
+def _compare_streams(line: CommandLine) -> int:
+    digests = defaultdict(set)
+    for feature, setting, sha256, speed in stream.requests(line):
+        digests[feature].add(sha256)
+        print(f"{feature} {setting:4}{sha256}  {speed:.1f} tokens/s", flush=True)
+    for feature, found in digests.items():
+        verdict = "FAULT: the streams differ" if len(found) > 1 else "All streams are equal"
+        print(f"{verdict} with {feature} on and off.")
+    return int(any(len(found) > 1 for found in digests.values()))
 
 
-def _show_range(arguments: list[str]) -> int:
-    peaks = headroom.measure(arguments)
+def _show_range(line: CommandLine) -> int:
+    peaks = headroom.measure(line)
     rows = [
         (layer, f"{value:,.1f}", f"{value / headroom.LIMIT:.2%}", place)
         if value <= headroom.LIMIT
@@ -44,9 +47,9 @@ def _show_range(arguments: list[str]) -> int:
 
 def run(options: Namespace) -> int:
     if options.suite == "range":
-        return _show_range(release.for_servers(options, "verify range").words)
+        return _show_range(release.for_servers(options, "verify range"))
     if options.suite == "stream":
-        return _compare_streams(release.for_servers(options, "verify stream").words)
+        return _compare_streams(release.for_servers(options, "verify stream"))
     chosen = suites.find("verify", options.suite)
     # Only the GDN suite runs code of vLLM's.
     if (options.release or "gdn" in chosen) and (

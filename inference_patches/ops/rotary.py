@@ -68,6 +68,19 @@ def reference(
     return torch.cat((*turned, rest), dim=-1).half()
 
 
+def _by_head(projected: torch.Tensor, cache: attention.PagedCache) -> Sequence[torch.Tensor]:
+    """What comes before the keys, the keys, and the values."""
+    kv_heads, size = cache.values.shape[3:]
+    return projected.unflatten(1, (-1, size)).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+
+
+def _write(
+    cache: attention.PagedCache, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+) -> None:
+    tokens = min(len(slots), len(keys))
+    attention.write(cache, keys[:tokens], values[:tokens], slots[:tokens])
+
+
 def apply_into(
     out: Outputs,
     projected: torch.Tensor,
@@ -86,10 +99,7 @@ def apply_into(
     if fused and projected.is_cuda:
         devices.launch("rotary.fused", device, projected, norms, rotation, cache, slots, *out)
         return
-    kv_heads, size = cache.values.shape[3:]
-    pairs, keys, values = projected.unflatten(1, (-1, size)).tensor_split(
-        [-2 * kv_heads, -kv_heads], dim=1
-    )
+    pairs, keys, values = _by_head(projected, cache)
     if projected.is_cuda:
         keys = keys.new_empty(keys.shape)
         devices.launch("rotary.norm", device, projected, norms, *out, keys)
@@ -99,5 +109,25 @@ def apply_into(
         out.queries.copy_(reference(queries, layer.query_weight, rotation[0], layer))
         out.gates.copy_(pairs[:, 1::2])
         keys = reference(keys, layer.key_weight, rotation[0], layer)
-    tokens = min(len(slots), len(keys))
-    attention.write(cache, keys[:tokens], values[:tokens], slots[:tokens])
+    _write(cache, keys, values, slots)
+
+
+def apply_ungated_into(
+    queries: torch.Tensor | None,
+    projected: torch.Tensor,
+    positions: torch.Tensor,
+    layer: Layer,
+    cache: attention.PagedCache,
+    slots: torch.Tensor,
+) -> None:
+    """`projected` has no gates, and with no `queries` only keys and values."""
+    rotation = positions.expand(_AXES, -1), layer.axes, layer.table
+    if projected.is_cuda:
+        inputs = devices.rows(projected), layer[:3], rotation
+        devices.launch("rotary.fused", projected.device, *inputs, cache, slots, queries, None)
+        return
+    heads, keys, values = _by_head(projected, cache)
+    if queries is not None:
+        heads = attention.with_overflow(heads, keys, values)
+        queries.copy_(reference(heads, layer.query_weight, rotation[0], layer))
+    _write(cache, reference(keys, layer.key_weight, rotation[0], layer), values, slots)

@@ -56,6 +56,31 @@ def of_dense_layer(model: Model, server: Server) -> str | None:
     return stream_norm.weight_refusal(_weight(server, model.text["hidden_size"]))
 
 
+def of_dflash2(model: Model, server: Server) -> str | None:
+    text, ranks = model.text, server.ranks
+    settings, kv_heads = {**text, **text["dflash_config"]}, text["num_key_value_heads"]
+    extras = (
+        *("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"),
+        *("attention_value_scale", "no_rope_layers", "has_own_lm_head"),
+    )
+    variants = {
+        **{f"it sets {name}": settings.get(name) for name in extras},
+        "its RoPE does not turn halves": not settings.get("is_neox_style", True),
+        "its activation is not SiLU": settings.get("hidden_act", "silu") != "silu",
+        f"its heads do not split {ranks} ways": text["num_attention_heads"] % ranks
+        or (kv_heads % ranks and ranks % kv_heads),
+        f"a rank's MLP is not a multiple of {gated_product.UNIT} wide": (
+            text["intermediate_size"] % (ranks * gated_product.UNIT)
+        ),
+        "the model runs in pipeline stages": server.stages > 1,
+    }
+    return (
+        first(variants)
+        or of_attention(model.heads(server), server)
+        or stream_norm.weight_refusal(_weight(server, text["hidden_size"]))
+    )
+
+
 def of_experts(model: Model, server: Server, scheme: Scheme) -> str | None:
     text, ranks = model.text, server.ranks
     shared, width = text["shared_expert_intermediate_size"], text["moe_intermediate_size"]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from inference_patches.checkpoints import drafter
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.envs import Routes
 from inference_patches.releases import Release
@@ -57,6 +58,7 @@ class Heads(NamedTuple):
 class Model:
     text: Mapping[str, Any]  # the text model's config
     layout: Layout
+    has_tied_head: bool = False
 
     @property
     def has_gdn_layers(self) -> bool:
@@ -69,6 +71,10 @@ class Model:
     @property
     def has_gdn_experts(self) -> bool:
         return self.has_gdn_layers and bool(self.text.get("num_experts"))
+
+    @property
+    def is_dflash2(self) -> bool:
+        return drafter.is_dflash2(self.text)
 
     @property
     def interleaves_qkvz(self) -> bool:

@@ -20,6 +20,10 @@ def check_flags(flags: envs.Routes, release: Release, admits_any_device: bool) -
             f"{envs.HC_FUSED.name}=1 needs {V0_35}, and {release} has no hyper-connection models. "
             "Unset the flag, or let `inference-patches serve` choose the release."
         )
+    if flags.host_embedding and not flags.in_fp16:
+        raise SetupError(
+            f"{envs.HOST_EMBEDDING.name}=1 needs {envs.QUANT_LINEAR.name}=1: set both, or neither."
+        )
     if flags.hyper_connection and not (flags.in_fp16 or admits_any_device):
         raise SetupError(
             f"Alone, {envs.HC_FUSED.name}=1 leaves the rest of the model to kernels that a V100 "
@@ -30,7 +34,14 @@ def check_flags(flags: envs.Routes, release: Release, admits_any_device: bool) -
 
 def check_speculation(is_asked_for: bool, has_gpu: bool) -> None:
     if is_asked_for and not has_gpu:
-        raise SetupError("Speculation needs a GPU, and none is visible. Drop --speculative-config.")
+        raise SetupError("Speculation needs a GPU, and none is visible. Serve without it.")
+
+
+def check_target_of_dflash2(plan: Plan) -> None:
+    if not plan.model.has_plain_gdn_stack:
+        raise SetupError(
+            "DFlash2 reads the layers of a Qwen3.5-style model. Take --speculation mtp."
+        )
 
 
 def check_quantization(method: str, is_ours: bool, flags: envs.Routes, release: Release) -> None:

@@ -19,6 +19,7 @@ from inference_patches.runtime.ranks import peer_channel
 
 _FLAG_OFF = "its flag is off"
 FOREIGN_LAYERS = "its layers are not Qwen3.5's"
+DRAFT_FORMAT = "fp8"  # to which a draft's 16-bit linears are rounded. The model checks each draft.
 
 
 class Route(NamedTuple):
@@ -94,7 +95,8 @@ class Plan:
 
     def linear(self, layer: str, scheme: Declared | None) -> Route:
         if scheme is None:
-            return _choose("fp16", None if self._adopts(layer) else "not quantised")
+            format = DRAFT_FORMAT if names.is_draft(layer) and self.decoder.is_ours else "fp16"
+            return _choose(format, None if self._adopts(layer) else "not quantised")
         if not self.server.flags.linear:
             return Route("host", _FLAG_OFF)
         if isinstance(scheme, Scheme):
@@ -204,6 +206,22 @@ class Plan:
             return Route("host", reason)
         mode = " and batch-invariant" if flags.batch_invariant else ""
         return Route(f"fused{mode}") if flags.fused_decode else Route(f"unfused{mode}", _FLAG_OFF)
+
+    @property
+    def drafter(self) -> Route:
+        """Of a DFlash2, whose stream would overflow FP16 in vLLM's own layers."""
+        needed = f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}"
+        reason = None if self.server.flags.decoder else needed
+        if reason := reason or contracts.of_dflash2(self.model, self.server):
+            raise SetupError(
+                f"On a V100 only our layers run DFlash2, and here {reason}. Take --speculation mtp."
+            )
+        return Route(f"DFlash2 in {DRAFT_FORMAT}")
+
+    @property
+    def embedding(self) -> Route:
+        reason = "the head reads all of it" if self.model.has_tied_head else None
+        return _choose("pinned host memory", reason, "on the card")
 
     @property
     def has_experts(self) -> bool:

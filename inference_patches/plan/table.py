@@ -11,7 +11,7 @@ Taken = tuple[str, Route]  # one layer's kind, and its route
 Table = dict[str, dict[str, int]]  # by kind and route
 
 _ORDER = (
-    *("linear", "small collectives", "decoder", "all-reduce"),
+    *("linear", "embedding", "drafter", "small collectives", "decoder", "all-reduce"),
     *("gated norm", "GDN projection", "GDN recurrence", "sparse attention", "attention"),
     *("experts", "experts' sum", "hyper-connection"),
 )
@@ -112,11 +112,18 @@ def _stored(plan: Plan, is_draft: bool, has_vision: bool) -> list[str]:
 
 
 def of_model(plan: Plan, has_vision: bool) -> Table:
-    return count(
-        _taken(plan, "model", plan.model.layer_types, _stored(plan, False, has_vision)), plan
-    )
+    taken = list(_taken(plan, "model", plan.model.layer_types, _stored(plan, False, has_vision)))
+    if plan.server.flags.host_embedding:
+        taken.append(("embedding", plan.embedding))
+    return count(taken, plan)
 
 
 def of_draft(plan: Plan) -> Table:
     layer_types = ["full_attention"] * plan.model.text.get("mtp_num_hidden_layers", 1)
     return count(_taken(plan, "mtp", layer_types, _stored(plan, True, False)), plan)
+
+
+def of_drafter(plan: Plan) -> Table:
+    """`plan` is that of a DFlash2."""
+    attention = "attention", plan.attention(plan.model.heads(plan.server))
+    return count([("drafter", plan.drafter), *[attention] * len(plan.model.layer_types)], plan)

@@ -83,7 +83,9 @@ def words_of(options: Options) -> list[str]:
     words = []
     for name, value in options.items():
         words.append(("--no-" if value is False else "--") + name.replace("_", "-"))
-        if not isinstance(value, bool):
+        if isinstance(value, dict):
+            words.append(json.dumps(value, separators=(",", ":")))
+        elif not isinstance(value, bool):
             words += map(str, value if isinstance(value, list) else [value])
     return words
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inference_patches import envs, releases
-from inference_patches.checkpoints import audit, files, selection
+from inference_patches.checkpoints import audit, drafter, files, selection
 from inference_patches.errors import SetupError
 from inference_patches.plan import Plan, contracts, refusals, table
 from inference_patches.releases import V0_19, V0_35, Release
-from inference_patches.serving import arguments, environment, launch, planning
+from inference_patches.serving import arguments, environment, launch, planning, speculation
 from inference_patches.serving.arguments import ArgumentError, CommandLine, Options
 
 # Of a decoder that is more than attention and an MLP, and so may call vLLM's compiled kernels.
@@ -33,6 +33,16 @@ def _machine_reason(cards: int) -> str | None:
     return environment.python_refusal(V0_35) if cards else "there is no GPU"
 
 
+def _is_our_speculation(given: Options, model: str) -> bool:
+    config = selection.speculation_of(given)
+    if selection.of_options(model, given).draft or config.get("method") == "suffix":
+        return True
+    try:
+        return not config or drafter.read(config, weights=False) is not None
+    except (SetupError, *files.CONFIG_ERRORS):  # the doctor explains it
+        return config.get("method") == "dflash"
+
+
 def _option_reason(given: Options, model: str) -> str | None:
     chosen, flags = selection.of_options(model, given), launch.routes()
     own_kernels = (
@@ -45,7 +55,7 @@ def _option_reason(given: Options, model: str) -> str | None:
         "data parallelism is on": given.get("data_parallel_size", 1) > 1,
         "Ray's workers have that release": given.get("distributed_executor_backend") == "ray",
         "torch.compile is asked for": given.get("compilation_config", {}).get("mode"),
-        "the speculation is not MTP": given.get("speculative_config") and not chosen.draft,
+        "the speculation is not MTP, DFlash2 or suffix": not _is_our_speculation(given, model),
         "the weights are not safetensors": not chosen.weights and given["load_format"] != "dummy",
         "the model is not run by vLLM's own code for generation": any(
             given.get(name, "auto") not in ("auto", "generate", "none", "vllm")
@@ -126,13 +136,18 @@ def _newer_unless(reason: str | None, words: Sequence[str] = ()) -> Choice:
 
 
 def for_server(
-    line: CommandLine, asked: Release | None, gpus: Sequence[launch.Capability]
+    line: CommandLine,
+    asked: Release | None,
+    gpus: Sequence[launch.Capability],
+    typed_speculation: str | None = None,
 ) -> Choice:
     if (token := line.options.get("hf_token")) and isinstance(token, str):
         os.environ["HF_TOKEN"] = token  # the checks read a gated model too
     if release := _fixed(asked):
         return Choice(release)
     model, given = line.model, line.options
+    if typed_speculation is not None and speculation.is_left_to_us(given):
+        given = {**given, "speculative_config": speculation.read(typed_speculation)}
     if (envs.HC_FUSED.is_on() and gpus) or (model and _needs_the_newer(model, given)):
         return Choice(V0_35)
     reason = _machine_reason(len(gpus)) or _option_reason(given, model or "")

@@ -83,6 +83,7 @@ def _route_flags(has_hyper_connections: bool) -> dict[envs.Flag, bool]:
         envs.DECODE_FUSED: _chosen(envs.DECODE_FUSED, all(flags.values())),
         envs.BATCH_INVARIANT: envs.BATCH_INVARIANT.is_on(),
         envs.HC_FUSED: _chosen(envs.HC_FUSED, has_hyper_connections),
+        envs.HOST_EMBEDDING: envs.HOST_EMBEDDING.is_on(),
     }
 
 

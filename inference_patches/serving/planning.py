@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from inference_patches.checkpoints import audit
+from inference_patches.checkpoints import audit, selection
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
@@ -33,7 +33,10 @@ def ranks(checkpoint: Checkpoint, layout: Layout, given: Options, cards: int) ->
 def plan_of(
     release: Release, checkpoint: Checkpoint, given: Options, gpus: Sequence[launch.Capability]
 ) -> Plan:
-    model = Model(checkpoint.text_config, audit.loaded_layout(checkpoint, Selection(draft=True)))
+    layout = audit.loaded_layout(checkpoint, Selection(draft=True))
+    model = Model(
+        checkpoint.text_config, layout, bool(checkpoint.config.get("tie_word_embeddings"))
+    )
     server = Server(
         release,
         launch.routes(model.has_hyper_connections),
@@ -45,7 +48,7 @@ def plan_of(
         convolution_type=given.get("mamba_cache_dtype", "auto"),
         state_type=given.get("mamba_ssm_cache_dtype", "auto"),
         attention_backend=arguments.attention_backend(given),
-        speculation=(given.get("speculative_config") or {}).get("method"),
+        speculation=selection.speculation_of(given).get("method"),
         has_lora=bool(given.get("enable_lora")),
         offloads_weights=bool(given.get("cpu_offload_gb") or given.get("offload_group_size")),
         spreads_experts=given.get("enable_expert_parallel")

@@ -10,9 +10,10 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from inference_patches.errors import SetupError
 from inference_patches.serving.launch import LOOPBACK, SILENT
@@ -25,6 +26,16 @@ _STOP_SECONDS = 20
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+class Drafted(NamedTuple):
+    """Since the server started."""
+
+    rounds: float
+    accepted: float
+
+    def tokens_a_round(self, earlier: "Drafted") -> float:
+        return 1 + (self.accepted - earlier.accepted) / max(1, self.rounds - earlier.rounds)
 
 
 class Server:
@@ -81,6 +92,16 @@ class Server:
             time.sleep(0.5)
         errors = dict.fromkeys(re.findall(r"\w*(?:Error|Exception): .*", self.log()))
         raise SetupError("The server did not start:\n" + ("\n".join(errors) or self.log()[-2000:]))
+
+    def metric(self, name: str) -> list[float]:
+        """Its value for each set of labels."""
+        text = self._session.get(f"{self.url}/metrics", timeout=_REPLY_SECONDS).text
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+        return [sample.value for sample in samples if sample.name == f"vllm:{name}"]
+
+    def drafted(self) -> "Drafted":
+        names = "num_drafts", "num_accepted_tokens"
+        return Drafted(*(sum(self.metric(f"spec_decode_{name}_total")) for name in names))
 
     def send(self, path: str, **body: Any) -> requests.Response:
         reply = self._session.post(self.url + path, json=body, stream=True, timeout=_REPLY_SECONDS)

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import gated_norm, gdn_projection, read_floor
 from inference_patches.suites import baselines
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
-from inference_patches.synthetic.weights import pack
 
 _HEAD, _EPS = 128, 1e-6
 # Hidden size, and a rank's key and value heads.

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 
 from inference_patches.errors import SetupError
-from inference_patches.suites import stream
+from inference_patches.serving import speculation
+from inference_patches.serving.arguments import CommandLine
+from inference_patches.suites.support import owner
 
 LIMIT = torch.finfo(torch.float16).max
 _RECORDER = "inference_patches.hosts.vllm.range_recorder.RangeRecorder"
@@ -42,12 +44,14 @@ def by_layer(ranks: Sequence[Mapping[str, str]]) -> list[Peak]:
     return list(peaks.values())
 
 
-def measure(arguments: Sequence[str]) -> list[Peak]:
+def measure(line: CommandLine) -> list[Peak]:
     """With the fusions off, which changes no bit and leaves more values in sight."""
-    recording = [*arguments, "--enforce-eager", f"--worker-extension-cls={_RECORDER}"]
+    recording = [*line.words, "--enforce-eager", f"--worker-extension-cls={_RECORDER}"]
+    recording += speculation.words_to_turn_off(line.options)
+    environment = {"VLLM_SERVER_DEV_MODE": "1"}
     with (
         tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch,
-        stream.serving(recording, "off", Path(scratch), {"VLLM_SERVER_DEV_MODE": "1"}) as server,
+        owner.serving_with_fusions(recording, "off", Path(scratch), environment) as server,
     ):
         server.post("/collective_rpc", method="record_ranges")
         for text in _PROMPTS:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import linear, read_floor
 from inference_patches.suites import baselines
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
-from inference_patches.synthetic.weights import pack
 
 # Format, N and K.
 LAYERS = {

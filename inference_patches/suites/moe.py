@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from inference_patches.formats.packed import PackedWeight
+from inference_patches.formats.rounding import pack
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import moe, read_floor
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64
 from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
-from inference_patches.synthetic.weights import pack
 
 _EXPERTS, _CHOICES, _HIDDEN, _WIDTH = 512, 10, 2560, 160
 _DISTINCT = 16  # experts that are made, and repeated to fill a layer

@@ -1,36 +1,42 @@
-"""The proof on an owner's checkpoint: one sampled stream, with the fusions on and off."""
+"""The proof on an owner's checkpoint: a stream with the fusions on and off, and with drafts."""
 
-import contextlib
 import hashlib
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.serving import launch
+from inference_patches.serving import speculation
+from inference_patches.serving.arguments import CommandLine
+from inference_patches.suites.support import owner
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _REQUESTS = 1024, 256, 3
-_FUSIONS = (envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT, envs.DECODE_FUSED)
 _PROMPT = "".join(f"Chapter {n}. The keeper climbed the lighthouse once more. " for n in range(200))
+# A greedy model would only go on counting chapters, and every draft would be right.
+_QUESTION = "\n\nHere is why lighthouses have lenses, and how those are made:\n"
 
 
 class Request(NamedTuple):
-    fusions: str  # on or off
+    feature: str  # fusions or speculation
+    setting: str  # on or off
     sha256: str  # of the tokens and their log-probabilities
     tokens_per_second: float
 
 
-def _request(server: "Server", fusions: str) -> Request:
-    prompt = server.post("/tokenize", prompt=_PROMPT)["tokens"][:_PROMPT_TOKENS]
+def _tokens(server: "Server", text: str) -> list[int]:
+    return list(server.post("/tokenize", prompt=text)["tokens"])
+
+
+def _stream(server: "Server", prompt: list[int], temperature: float) -> tuple[str, float]:
     arrivals = server.timed_completion(
-        _OUTPUT_TOKENS, prompt=prompt, temperature=1.0, seed=7, logprobs=0
+        _OUTPUT_TOKENS, prompt=prompt, temperature=temperature, seed=7, logprobs=0
     )
     sampled = [
         pair
@@ -39,38 +45,39 @@ def _request(server: "Server", fusions: str) -> Request:
     ]
     (first_time, first), (last_time, _) = arrivals[0], arrivals[-1]
     speed = (len(sampled) - len(first["token_ids"])) / (last_time - first_time)
-    return Request(fusions, hashlib.sha256(repr(sampled).encode()).hexdigest(), speed)
+    return hashlib.sha256(repr(sampled).encode()).hexdigest(), speed
 
 
-@contextlib.contextmanager
-def serving(
-    arguments: Sequence[str],
-    fusions: str,
-    scratch: Path,
-    environment: Mapping[str, str] | None = None,
-) -> Iterator["Server"]:
-    """`arguments` are those of `serve`. Run one such server at a time: each may fill the cards."""
-    launch.require_plugin()
-    from inference_patches.serving.server import Server  # needs vLLM's dependencies
-
-    # With no cached prefix, each request does all its work anew.
-    command = [sys.executable, "-m", "inference_patches", "serve", *arguments]
-    command.append("--no-enable-prefix-caching")
-    print(f"Starting with the fusions {fusions}, which takes minutes.", file=sys.stderr)
-    flags = dict.fromkeys((flag.name for flag in _FUSIONS), fusions)
-    with Server(command, {**flags, **(environment or {})}, scratch / "log", Path.cwd()) as server:
-        yield server.wait_until_ready()
+def _with_and_without_drafts(line: CommandLine, scratch: Path) -> Iterator[Request]:
+    """Greedy and in the invariant mode, where they must be equal. Repeats use the prefix cache."""
+    invariant = {envs.BATCH_INVARIANT.name: "1"}
+    for setting, words in (("on", []), ("off", speculation.words_to_turn_off(line.options))):
+        purpose = f"in the invariant mode with speculation {setting}"
+        with owner.serving([*line.words, *words], purpose, scratch, invariant) as server:
+            prompt = _tokens(server, _PROMPT)[:_PROMPT_TOKENS] + _tokens(server, _QUESTION)
+            for _ in range(_REQUESTS):
+                yield Request("speculation", setting, *_stream(server, prompt, temperature=0))
+            if setting == "off" and server.drafted().rounds:
+                raise SetupError("Speculation stayed on. Give --speculative-config as one JSON.")
 
 
-def requests(arguments: Sequence[str]) -> Iterator[Request]:
+def requests(line: CommandLine) -> Iterator[Request]:
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         for fusions in ("on", "off"):
-            with serving(arguments, fusions, Path(scratch)) as server:
-                reports = server.route_reports()
-                print(*reports, sep="\n", file=sys.stderr)
-                if fusions == "on" and not re.search(r"\d+ (fused|one-pass)", " ".join(reports)):
+            with owner.serving_with_fusions(line.words, fusions, Path(scratch)) as server:
+                reports = "\n".join(server.route_reports())
+                print(reports, file=sys.stderr)
+                if fusions == "on" and not re.search(r"\d+ (fused|one-pass)", reports):
                     raise SetupError(
                         "No layer takes a fusion here, so there is nothing to compare."
                     )
+                prompt = _tokens(server, _PROMPT)[:_PROMPT_TOKENS]
                 for _ in range(_REQUESTS):
-                    yield _request(server, fusions)
+                    yield Request("fusions", fusions, *_stream(server, prompt, temperature=1))
+                speculates = server.drafted().rounds > 0
+        if not speculates:
+            print("This model is served with no speculation.", file=sys.stderr)
+        elif not re.search(r"decoder: \d+ (un)?fused", reports):
+            print("Speculation is not compared: this model has no invariant mode.", file=sys.stderr)
+        else:
+            yield from _with_and_without_drafts(line, Path(scratch))

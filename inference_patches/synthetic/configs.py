@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from inference_patches.checkpoints import names
 from inference_patches.synthetic.shapes import ModelShape
 
 Json = dict[str, Any]
@@ -67,6 +68,8 @@ def model_config(shape: ModelShape, token_ids: dict[str, int]) -> Json:
         },
         "eos_token_id": token_ids["<|im_end|>"],
     }
+    if shape.has_draft_layer:
+        text["mtp_num_hidden_layers"] = 1
     vision = {
         "depth": 1,
         "hidden_size": 128,
@@ -124,6 +127,8 @@ def format_patterns(shape: ModelShape) -> dict[str, list[str]]:
 
 
 def format_of(module: str, patterns: dict[str, list[str]]) -> str | None:
+    if names.is_draft(module):  # 16-bit as published, whatever the patterns say
+        return None
     return next((f for f in patterns if any(re.match(p, module) for p in patterns[f])), None)
 
 

@@ -28,6 +28,20 @@ class ModelShape:
     fp8_head: bool
     kv_cache_scheme: bool
     mixture: Mixture | None = None
+    has_draft_layer: bool = False
+
+
+@dataclass(frozen=True)
+class DrafterShape:
+    """A DFlash2. Its hidden size and vocabulary are its target's."""
+
+    layers: int
+    mlp: int
+    query_heads: int
+    kv_heads: int
+    window: int
+    selector_rank: int
+    target_layers: tuple[int, ...]  # whose outputs it reads
 
 
 # Everything that the published mixed checkpoint has, at a size that splits over four ranks.
@@ -60,6 +74,16 @@ RANK_TWIN = ModelShape(
     nvfp4_layers=56,
     fp8_head=False,
     kv_cache_scheme=False,
+)
+
+DRAFTER_TWIN = DrafterShape(
+    layers=5,
+    mlp=4352,
+    query_heads=8,
+    kv_heads=2,
+    window=2048,
+    selector_rank=256,
+    target_layers=(5, 19, 33, 47, 61),
 )
 
 # One TP4 rank's work of Flash-Next, with a small n-gram table.

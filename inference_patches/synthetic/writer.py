@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from inference_patches.checkpoints import architecture
+from inference_patches.checkpoints import architecture, names
+from inference_patches.formats.rounding import quantize
 from inference_patches.formats.stored_linear import E4M3_MAX, to_e4m3
 from inference_patches.synthetic import configs
 from inference_patches.synthetic.shapes import ModelShape
 from inference_patches.synthetic.tokenizer import write_tokenizer
-from inference_patches.synthetic.weights import quantize
 
 _TENSORS_PER_FILE = 64
 # Louder, so that gates open and shut, and an expert that only just makes it weighs little.
@@ -50,9 +50,12 @@ def stored_tensors(name: str, values: torch.Tensor, format: str | None) -> dict[
     return {f"{name.removesuffix('.weight')}.{part}": tensor for part, tensor in parts.items()}
 
 
-def stored_sizes(model: torch.nn.Module) -> Iterator[tuple[str, torch.Size]]:
-    for name, parameter in model.named_parameters():
-        yield from architecture.by_expert(name, parameter.shape)
+def stored_sizes(model: Any) -> Iterator[tuple[str, torch.Size]]:
+    sizes, text = {name: p.shape for name, p in model.named_parameters()}, model.config.text_config
+    if getattr(text, "mtp_num_hidden_layers", 0):
+        sizes |= architecture.draft_sizes({names.bare(n): size for n, size in sizes.items()}, text)
+    for name, size in sizes.items():
+        yield from architecture.by_expert(name, size)
 
 
 def _stored_table(name: str, values: torch.Tensor, shards: int) -> dict[str, torch.Tensor]:

@@ -78,6 +78,7 @@ def test_a_written_guard_spoils_the_result():
         (["bench", "linear"], {}, "needs a GPU"),
         (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
         pytest.param(["verify", "stream", "-tp", "4"], {}, "Name the", marks=pytest.mark.full),
+        (["bench", "round", "--speculation", "mtp"], {}, "goes with a MODEL"),
         (["serve", "--vllm", "0.20.0"], {}, "invalid choice"),
         (["bench", "linear", "-tp", "4"], {}, "unrecognized arguments"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
@@ -98,11 +99,18 @@ def test_a_mistake_gets_one_line(words, environment, message):
     assert message in result.stderr.splitlines()[-1]
 
 
-def test_verify_stream_fails_if_one_stream_differs(monkeypatch, capsys):
-    made = [stream.Request("on", "a", 1.0)] * 5 + [stream.Request("off", "b", 1.0)]
+@pytest.mark.parametrize("odd", ["fusions", "speculation", None])
+def test_verify_stream_fails_if_one_stream_differs(monkeypatch, capsys, odd):
+    made = [
+        stream.Request(
+            feature, setting, "odd" if (feature, setting) == (odd, "off") else feature, 1
+        )
+        for feature in ("fusions", "speculation")
+        for setting in ("on", "off")
+    ]
     monkeypatch.setattr(stream, "requests", lambda arguments: made)
-    assert main(["verify", "stream", "model"]) == 1
-    assert "FAULT" in capsys.readouterr().out
+    assert main(["verify", "stream", "model"]) == bool(odd)
+    assert re.findall(r"FAULT.* with (\w+)", capsys.readouterr().out) == [odd] * bool(odd)
 
 
 @pytest.mark.full

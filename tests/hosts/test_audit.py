@@ -159,7 +159,7 @@ def test_the_vision_tower_is_judged_only_if_it_is_loaded(load, folder, change):
 
 
 def test_the_draft_is_judged_only_if_it_is_loaded(load, checkpoint, tmp_path):
-    assert "Drop --speculative-config" in faults(checkpoint, *served.MTP)[0]
+    assert "Serve it with no MTP" in faults(checkpoint, *served.MTP)[0]
     whole = with_draft_layer(checkpoint, tmp_path / "whole")
     assert not faults(whole, *served.MTP)
     codes = {"mtp.fc.weight": torch.ones(256, 64, dtype=torch.int8)}

@@ -8,12 +8,12 @@ from inference_patches.checkpoints import files, footprint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
+from inference_patches.formats.rounding import quantize
 from inference_patches.releases import V0_19
 from inference_patches.runtime import devices, inventory, toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
 from inference_patches.runtime.ranks import link_trial, topology
 from inference_patches.serving import doctor
-from inference_patches.synthetic.weights import quantize
 from tests.support import layouts, newer_host
 from tests.support.checkpoints import altered, small_mistral, with_draft_layer
 from tests.support.published import write_hollow_27b, write_hollow_flash_next

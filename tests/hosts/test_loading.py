@@ -126,7 +126,7 @@ def test_speculation_keeps_the_fusions_and_its_draft_loads(load, checkpoint, tmp
     assert "decoder: 4 fused | gated norm: 3 one-pass | GDN projection: 3 fused" in report
     assert "Speculation together with prefix caching" in caplog.text
     draft = load(folder, adjust=lambda c: c.speculative_config.draft_model_config, **speculating())
-    assert "linear: 5 fp16, 1 fp8 | decoder: 1 fused" in draft.report
+    assert "linear: 6 fp8 | decoder: 1 fused" in draft.report
 
 
 class HostFusedNorm(torch.nn.Module):

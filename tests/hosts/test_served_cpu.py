@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from inference_patches import envs
-from inference_patches.suites import round as round_suite
+from inference_patches.suites.round import turn
 from tests.oracles import model
 from tests.support import agent, layouts, served
 from tests.support.checkpoints import small_mistral, unquantized
@@ -180,8 +180,8 @@ def test_a_second_turn_reuses_the_cached_prefix(one_rank, oracle):
 
 
 def test_bench_round_times_a_second_turn_that_the_cache_served(one_rank, monkeypatch):
-    monkeypatch.setattr(round_suite, "_RUNS", 1)
-    report = round_suite.measure(one_rank, history_tokens=1024)
+    monkeypatch.setattr(turn, "_RUNS", 1)
+    report = turn.measure(one_rank, history_tokens=1024)
     assert [row["case"] for row in report.rows] == ["first token of 128", "second turn at 1K"]
     assert 0 < int(report.notes[0].split(", ")[1].split()[0]) <= 1024
 

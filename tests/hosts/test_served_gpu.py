@@ -35,9 +35,10 @@ CASES = {
     "tp4-unfused": (4, TEXT, served.FUSIONS_OFF | {"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}),
     "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
     "busy": (1, BUSY, {}),
+    "busy-drafting": (1, BUSY, {}),  # with a draft layer, and so `serve`'s own speculation
     "own-build": (1, [*TEXT, *MTP], {"STANDIN_OWN_BUILD": "1"}),
     "speculation": (1, [*TEXT, *MTP], {}),
-    "invariant": (1, [*BUSY, "--no-enable-prefix-caching"], INVARIANT),
+    "invariant": (1, [*BUSY, "--no-enable-prefix-caching", "--speculation=off"], INVARIANT),
     "invariant-speculation": (1, [*TEXT, *MTP], INVARIANT),
     "lora": (1, [*TEXT, "--enable-lora"], {"VLLM_SM70_ATTENTION": "0"}),
     # With no cache size given, vLLM profiles its graphs on a cache of two blocks.
@@ -95,7 +96,7 @@ def model_for(name, checkpoint, scratch):
         return with_draft_layer(with_an_overflow(checkpoint, scratch / f"{name}-overflow"), folder)
     if name == "chat":
         return demo_checkpoint("chat")
-    if name in ("speculation", "own-build", "invariant", "invariant-speculation"):
+    if name in ("speculation", "own-build", "busy-drafting") or name.startswith("invariant"):
         return with_draft_layer(checkpoint, folder)
     return layouts.as_gptq(checkpoint, folder) if name == "gptq" else checkpoint
 
@@ -202,15 +203,16 @@ def test_in_the_invariant_mode_neither_drafts_nor_company_change_a_bit(ready):
             assert list(pool.map(served.greedy, [server] * len(seeds), seeds)) == alone
 
 
-@on("busy", "speculation")
+@on("busy", "speculation", "busy-drafting")
 def test_every_size_of_batch_has_a_full_graph(ready):
     (kinds,) = served.probe(ready[0], "graphs")
     assert set(kinds) == {"FULL"}
 
 
-@on("busy")
-def test_2000_requests_with_a_tenth_cancelled(ready, oracle):
+@on("busy", "busy-drafting")
+def test_2000_requests_with_a_tenth_cancelled(names, ready, checkpoint, scratch):
     (server,), answers, sizes = ready, [], []
+    oracle = oracles.load(model_for(names[0], checkpoint, scratch))
     for first in range(0, 2000, 500):
         answers += soak.run(server, range(first, first + 500))
         sizes.append(soak.memory(server))
@@ -218,8 +220,8 @@ def test_2000_requests_with_a_tenth_cancelled(ready, oracle):
     worst = soak.worst_distance(answers, oracle)
     print(f"largest error in {len(answers)} answers: {worst:.4f}")
     assert worst <= served.TOLERANCE
-    assert served.metric(server, "num_requests_running") == [0]
-    assert served.metric(server, "kv_cache_usage_perc") == [0]
+    assert server.metric("num_requests_running") == [0]
+    assert server.metric("kv_cache_usage_perc") == [0]
     # The first round warms the allocators, which still move by a few MiB afterwards.
     assert all(sizes[-1][kind] - sizes[0][kind] <= 16 << 20 for kind in sizes[0])
 

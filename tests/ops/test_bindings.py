@@ -5,9 +5,9 @@ from operator import attrgetter
 import pytest
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.ops.linear import native_weight
 from inference_patches.runtime import devices, native
-from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import random_stored
 
 
@@ -110,7 +110,8 @@ VALID = {
     "gdn_core.step": {
         **gdn(),
         **{"b": half(2, 2), "a": half(2, 2), "z": half(2, 256), "weight": half(128)},
-        **{"eps": 1e-6, "silu": True, "arrivals": ints(2), "out": half(2, 256)},
+        **{"eps": 1e-6, "silu": True, "arrivals": ints(6)},
+        **{"readouts": torch.zeros(2, 256), "out": half(2, 256)},
     },
     "stream_norm": {"x": half(2, 32), "norm": stream_norm(2), "out": half(2, 32)},
     "all_reduce": {"x": half(2, 32), "norm": None, "out": half(2, 32), "peers": None},
@@ -232,12 +233,15 @@ VALID = {
         ("gdn_core.recur", {"b": half(1, 2)}, "b must have shape"),
         ("gdn_core.step", gdn(longest=9), "at most 8 tokens"),
         ("gdn_core.step", {"arrivals": ints(1)}, "a counter for each"),
+        ("gdn_core.step", {"readouts": torch.zeros(1, 256)}, "readouts must have shape"),
         ("stream_norm", {"x": half(2, 8208)}, "up to 8192"),
         ("stream_norm", {"norm": stream_norm(1)}, "residual must have shape"),
         ("all_reduce", {"x": half(2, 24)}, "a multiple of 16 wide"),
         ("gated_product", {"x": half(2, 20)[:, :16]}, "x must be aligned"),
         ("rotary.fused", {"projected": half(2, 448)}, "projected must have shape"),
         ("rotary.fused", {"cache": cache(3, 2, 16, 1, 128)}, "as wide as the queries'"),
+        ("rotary.fused", {"gates": None}, r"projected must have shape \[2, 384\]"),
+        ("rotary.fused", {"gates": None, "queries": None}, r"must have shape \[2, 256\]"),
         ("moe.route", {"logits": half(2, 514)}, "at most 512 experts"),
         ("moe.route", {"logits": half(2, 3)}, "at most 32 of the experts"),
         ("moe.by_pairs", {"experts": 3}, "64 for each expert"),

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import fused_linear, gated_product, gdn_projection, linear, stream_norm
 from inference_patches.runtime import devices
 from inference_patches.suites.decode.samples import norm_sample
-from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, roundings
 from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 

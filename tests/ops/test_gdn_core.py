@@ -124,9 +124,9 @@ def test_the_chunks_of_a_prompt_change_no_bit(device):
 
 @STATE_TYPES
 @pytest.mark.parametrize("heads", [(4, 12), (2, 2), (1, 4)])
+@pytest.mark.parametrize("counts", [[1, 8, 0, 3, 5, 1] * 40, [1, 0, 1] * 20], ids=["drafts", "one"])
 @ON_KERNELS
-def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, heads):
-    counts = [1, 8, 0, 3, 5, 1] * 40
+def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, heads, counts):
     fused = gdn_sample(counts, device, 7, heads, state_type)
     fused = with_batch(
         fused,

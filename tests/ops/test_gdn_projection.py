@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import gdn_projection, linear
 from inference_patches.runtime import devices
-from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, roundings
 from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 

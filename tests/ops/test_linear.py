@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference_patches.formats import schemes
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
-from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, roundings
 from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import moe
-from inference_patches.synthetic.weights import pack
 from tests.oracles.weights import dense, random_stored, rounding_variance
 from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
 

@@ -97,3 +97,21 @@ def test_attentions_own_gate_has_the_bits_of_a_gated_product(device):
     assert roundings(fused, (plain.double() * gates.double().sigmoid()).cpu()) <= 1.1
     gated_product.product_into(plain.flatten(1), plain.flatten(1), gates.flatten(1), silu=False)
     assert same_bits(fused, plain)
+
+
+@SHAPES
+@pytest.mark.parametrize("e4m3", [False, True])
+@pytest.mark.parametrize("has_queries", [True, False])
+def test_a_projection_with_no_gates_gets_the_same_bits(device, heads, sections, e4m3, has_queries):
+    inputs = rotary_sample(9, device, e4m3, heads, sections)
+    queries, _, written = applied(inputs, fused=False)
+    by_head = inputs.projected.view(9, -1, heads.size)
+    pairs, rest = by_head.split([2 * heads.queries, 2 * heads.kv], dim=1)
+    rows = torch.cat((pairs[:, ::2], rest), dim=1).flatten(1)
+    out, intact = poisoned(9, queries[0].numel(), device)
+    if has_queries:
+        rotary.apply_ungated_into(out.view_as(queries), rows, *inputs[1:])
+        assert same_bits(out.view_as(queries), queries) and intact()
+    else:  # from rows that lie apart
+        rotary.apply_ungated_into(None, rows[:, out.shape[1] :], *inputs[1:])
+    assert same_bits(inputs.cache.values.half(), written.half())

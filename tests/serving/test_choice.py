@@ -44,6 +44,7 @@ def examine(checkpoint, tmp_path):
     [
         *((model, "") for model in ("dense", "16-bit", "mixture", "mistral")),
         ("drafting", "-sc.method mtp --enable-prefix-caching"),
+        ("dense", "-sc.method suffix"),
         ("dense", "-cc.mode 0 --kv-cache-dtype fp8"),
         ("flash-next", "--engram-config.disk_offload true"),
     ],
@@ -64,7 +65,7 @@ def test_a_gpu_gets_the_newer(examine, model, typed):
         ("dense", "--enable-lora", "LoRA is on"),
         ("dense", "--cpu-offload-gb 1", "--cpu-offload-gb needs"),
         ("dense", "-cc.mode 3", "torch.compile"),
-        ("dense", "-sc.method ngram", "not MTP"),
+        ("dense", "-sc.method ngram", "not MTP, DFlash2 or suffix"),
         ("dense", "--calculate-kv-scales", "does not know --calculate-kv-scales"),
     ],
 )

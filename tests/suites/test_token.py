@@ -1,6 +1,7 @@
 import pytest
 
-from inference_patches.suites.token import cases, profile, summarize
+from inference_patches.suites.support import profile
+from inference_patches.suites.token import cases, summarize
 from scripts import chart
 
 

@@ -1,5 +1,6 @@
 """How to run vLLM 0.35.0 from its own environment, with no GPU."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from tests.support import served
 
 PYTHON = Path(sys.prefix, "vllm-0.35.0", "bin", "python")
 CARDLESS = served.NO_GPU | {
-    "PYTHONPATH": str(served.STANDIN / "cardless"),
+    "PYTHONPATH": os.pathsep.join(str(served.STANDIN / name) for name in ("cardless", "probe")),
     "VLLM_SM70_ANY_DEVICE": "1",
     "VLLM_DISABLE_PYNCCL": "1",
     "OMP_NUM_THREADS": "1",

@@ -14,11 +14,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
 import torch
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoProcessor
 
 from inference_patches import envs, releases
@@ -96,7 +94,7 @@ class Server(server.Server):
 
 def as_v100s(ranks, caches):
     """The environment in which a server takes this GPU for V100s."""
-    paths = [STANDIN, STANDIN / "recording"] if "TORCH_RECORD" in os.environ else [STANDIN]
+    paths = [STANDIN, STANDIN / "probe"] + [STANDIN / "recording"] * ("TORCH_RECORD" in os.environ)
     return {
         "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
         "STANDIN_RANKS": str(ranks),
@@ -247,15 +245,7 @@ def greedy(server, seed, new_tokens=48):
     return sampled(reply["choices"])
 
 
-def metric(server, name):
-    """Its value for each set of labels."""
-    families = text_string_to_metric_families(
-        httpx.get(f"{server.url}/metrics", trust_env=False).text
-    )
-    return [s.value for family in families for s in family.samples if s.name == f"vllm:{name}"]
-
-
 def steps_by_accepted_drafts(server):
-    at_least = metric(server, "spec_decode_num_drafts_total")
-    at_least += metric(server, "spec_decode_num_accepted_tokens_per_pos_total")
+    at_least = server.metric("spec_decode_num_drafts_total")
+    at_least += server.metric("spec_decode_num_accepted_tokens_per_pos_total")
     return [more - fewer for more, fewer in itertools.pairwise([*at_least, 0])]

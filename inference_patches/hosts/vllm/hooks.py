@@ -38,11 +38,12 @@ def _require_operators(routes: envs.Routes) -> None:
 def _register(routes: envs.Routes) -> None:
     if routes.in_fp16:
         from inference_patches.hosts.vllm.loading import config_checks, shard_reading
-        from inference_patches.hosts.vllm.patches import overflow
+        from inference_patches.hosts.vllm.patches import acceptance, overflow
 
         config_checks.check_before_loading()
         shard_reading.install()
         overflow.end_overflowed_requests()
+        acceptance.watch()
     if routes.linear:
         from inference_patches.hosts.vllm.loading import completeness, quantization
 
@@ -62,6 +63,7 @@ def _load_with_routes(
 ) -> torch.nn.Module:
     # Only in a worker: importing vLLM's GDN kernels initialises CUDA.
     from inference_patches.hosts.vllm import routing
+    from inference_patches.hosts.vllm.layers import embedding
 
     device, plan = machine.admit_worker(vllm_config), plan_of(vllm_config, model_config)
     refusals.check(plan)
@@ -69,6 +71,10 @@ def _load_with_routes(
     routing.before_load(plan)
     model: torch.nn.Module = load_model(loader, vllm_config, model_config, *args, **kwargs)
     plan = routing.after_load(model, plan, device)
+    if (
+        plan.server.flags.host_embedding and model_config is vllm_config.model_config
+    ):  # a draft borrows it
+        embedding.route(model, plan)
     adapter().after_load(model, plan)
     report.log(model, plan, device)
     return model

@@ -43,4 +43,5 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
         is_vllm_invariant=bool(vllm.envs.VLLM_BATCH_INVARIANT),
     )
     settings = vars(text) | {"model_type": text.model_type}
-    return Plan(Model(settings, _layout(vllm_config.quant_config)), server)
+    is_tied = bool(getattr(model_config.hf_config, "tie_word_embeddings", False))
+    return Plan(Model(settings, _layout(vllm_config.quant_config), is_tied), server)

@@ -47,6 +47,8 @@ def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan
     from inference_patches.hosts.vllm.layers import linear
 
     flags = plan.server.flags
+    if flags.in_fp16 and plan.model.is_dflash2:  # all of it is its release's to route
+        return plan
     if flags.in_fp16:
         plan = plan.knowing(_findings(model))
     if plan.uses_peer_memory:

@@ -18,7 +18,7 @@ __all__ = ["Batch", "Cache", "Layer", "OutputNorm", "Tokens"]
 KEY_SIZE, TAPS = native.limit("gdn_key_size"), native.limit("gdn_taps")
 MAX_STEP_TOKENS = native.limit("gdn_step_tokens")  # of a sequence
 _VALUE_ROWS = native.limit("gdn_block_rows")
-_ARRIVAL_COUNTERS = 16384  # one for each sequence and key head of a step
+_ARRIVAL_COUNTERS = 32768  # one for each key head and head of each sequence of a step
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def unfused_step_into(
 
 def is_one_launch(batch: Batch, cache: Cache) -> bool:
     _, heads, value_size, _ = cache.states.shape
-    has_counters = batch.lengths.shape[0] * heads <= _ARRIVAL_COUNTERS
+    has_counters = batch.lengths.shape[0] * 2 * heads <= _ARRIVAL_COUNTERS
     return batch.longest <= MAX_STEP_TOKENS and value_size == KEY_SIZE and has_counters
 
 
@@ -98,5 +98,6 @@ def step_into(
         unfused_step_into(out, tokens, norm, batch, cache, layer)
         return
     arguments = devices.rows(tokens.qkv), tokens.b, tokens.a, devices.rows(norm.z), *norm[1:3]
-    ending = gated_norm.IS_SILU[norm.activation], _arrivals(out.device), out
+    scratch = _arrivals(out.device), torch.empty_like(out, dtype=torch.float32)
+    ending = gated_norm.IS_SILU[norm.activation], *scratch, out
     devices.launch("gdn_core.step", out.device, batch, cache, layer, *arguments, *ending)

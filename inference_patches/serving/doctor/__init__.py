@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 
+from inference_patches import envs
 from inference_patches.checkpoints import companions, files, selection
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.plan import refusals
+from inference_patches.plan import Plan, refusals
 from inference_patches.releases import Release
 from inference_patches.runtime import devices, inventory
 from inference_patches.runtime.inventory import Gpu
-from inference_patches.serving import arguments, choice, launch, planning
-from inference_patches.serving.doctor import hardware, memory, model, routes, software
+from inference_patches.serving import arguments, choice, launch, planning, speculation
+from inference_patches.serving.doctor import drafting, hardware, memory, model, routes, software
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 
@@ -27,10 +28,9 @@ def _examine_model(
 ) -> bool:
     """Returns whether it has hyper-connections."""
     given, capabilities = diagnosis.given, [gpu.capability for gpu in gpus]
-    chosen = selection.of_options(name, given)
-    refusals.check_speculation(
-        bool(given.get("speculative_config")), bool(gpus) or not release.has_cpu_platform
-    )
+    chosen = selection.of_options(name, diagnosis.effective)
+    speculates = bool(selection.speculation_of(diagnosis.effective))
+    refusals.check_speculation(speculates, bool(gpus) or not release.has_cpu_platform)
     checkpoint = files.read(name, given.get("revision"), chosen)
     if is_imagined and chosen.tokenizer and not companions.has_tokenizer_files(checkpoint.folder):
         chosen = dataclasses.replace(chosen, tokenizer=False)
@@ -43,14 +43,19 @@ def _examine_model(
     if diagnosis.findings[-1].status == "fault":
         return False
     ranks = diagnosis.options["tensor_parallel_size"]
+    drafter = drafting.choose(diagnosis, name, checkpoint, release, capabilities)
     model.choose_qwen_settings(diagnosis, checkpoint, release)
-    if gpus:
-        memory.check(diagnosis, checkpoint, layout, gpus[:ranks], ranks)
     plan = planning.plan_of(release, checkpoint, diagnosis.effective, capabilities)
+    if gpus:
+        memory.check(diagnosis, checkpoint, layout, plan, drafter, gpus[:ranks], is_imagined)
+    if envs.HOST_EMBEDDING.name in diagnosis.environment:
+        flags = dataclasses.replace(plan.server.flags, host_embedding=True)
+        plan = Plan(plan.model, dataclasses.replace(plan.server, flags=flags))
     if not is_imagined:
         plan = plan.knowing(_check_links(diagnosis))
     with diagnosis.checking("routes"):
         routes.check(diagnosis, plan, checkpoint, selection.of_options(name, diagnosis.effective))
+        drafting.report(diagnosis, drafter, plan)
     return plan.model.has_hyper_connections
 
 
@@ -63,14 +68,25 @@ def _note_unreadable(diagnosis: Diagnosis, name: str) -> None:
     diagnosis.note("checkpoint", "warning", "Neither a folder nor a hub name, so not checked.")
 
 
+def _take_speculation(diagnosis: Diagnosis, release: Release) -> None:
+    if diagnosis.speculation is None:
+        return
+    if not speculation.is_left_to_us(diagnosis.given):
+        message = "--speculation has no effect, since vLLM's own --speculative-config is given."
+        diagnosis.note("speculation", "warning", message)
+    elif config := speculation.read(diagnosis.speculation):
+        diagnosis.options["speculative_config"] = speculation.tuned(config, release)
+
+
 def examine(
     name: str | None,
     words: Sequence[str] = (),
     imagined: Sequence[Gpu] = (),
     asked: Release | None = None,
+    typed_speculation: str | None = None,
 ) -> tuple[Diagnosis, launch.Launch | None]:
     """`words` are the user's vLLM arguments. There is no command without a model, or at a fault."""
-    diagnosis, gpus = Diagnosis(), list(imagined)
+    diagnosis, gpus = Diagnosis(speculation=typed_speculation), list(imagined)
     software.check_plugin(diagnosis)
     software.check_flags(diagnosis)
     can_go_on = not diagnosis.faults()
@@ -83,8 +99,9 @@ def examine(
     if can_go_on:
         with diagnosis.checking("host"):
             line = choice.read(words, asked, len(gpus))._replace(model=name)
-            chosen = choice.for_server(line, asked, capabilities)
+            chosen = choice.for_server(line, asked, capabilities, typed_speculation)
             line = software.check_release(diagnosis, chosen, line, capabilities)
+            _take_speculation(diagnosis, chosen.release)
             release = chosen.release
     hardware.check_cards(diagnosis, gpus)
     software.check_volta_code(diagnosis, release, is_needed=devices.VOLTA in capabilities)

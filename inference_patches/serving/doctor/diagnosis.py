@@ -20,6 +20,7 @@ class Finding(NamedTuple):
 @dataclass
 class Diagnosis:
     given: Options = field(default_factory=dict)  # the user's vLLM options
+    speculation: str | None = None  # --speculation, as typed
     findings: list[Finding] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # ours, where none is given
     environment: dict[str, str] = field(default_factory=dict)

@@ -1,25 +1,26 @@
-"""Chooses the context length, the number of sequences and the prefill chunk."""
+"""Makes the memory plan, turns it into vLLM's options, and says what it found."""
 
 import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
 
-from inference_patches.checkpoints import footprint
+from inference_patches import envs
+from inference_patches.checkpoints import companions, footprint
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.formats.schemes import Scheme
+from inference_patches.plan import Plan
 from inference_patches.releases import UTILIZATION
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
-from inference_patches.serving import launch
-from inference_patches.serving.doctor import sizing
+from inference_patches.serving.doctor import drafting, sizing, spending
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 _OUTSIDE_BYTES = 1 << 30  # CUDA's context, NCCL and the graphs, which that share leaves out
 _RANK_HOST_BYTES = 3 << 30  # a worker's Python, torch and CUDA
-_USEFUL_CONTEXT = 32768  # for which a tight card gives up images
+_SERVER_HOST_BYTES = 4 << 30  # the API server's and the engine's
 # With one of these, the count below would be wrong, and vLLM's own measurement decides.
 _UNCOUNTED_OPTIONS = (
     "cpu_offload_gb",
@@ -30,9 +31,7 @@ _UNCOUNTED_OPTIONS = (
     "mamba_ssm_cache_dtype",
     "num_gpu_blocks_override",
     "offload_group_size",
-    "pipeline_parallel_size",
     "quantization",
-    "speculative_config",
 )
 
 
@@ -62,25 +61,56 @@ def _utilization(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> float:
     return share
 
 
-def _best(roomiest: sizing.Budget, diagnosis: Diagnosis) -> sizing.Budget:
-    """Starts from the largest cache, and spends memory where the user left a choice."""
-    given, budget = diagnosis.given, roomiest
-    asked = _asked_context(diagnosis)
-    wanted = min(asked or _USEFUL_CONTEXT, budget.text["max_position_embeddings"])
-    if budget.footprint.vision_bytes and "language_model_only" not in given:
-        seeing = dataclasses.replace(budget, vision=True)
-        budget = seeing if seeing.tokens_each(1) >= wanted else budget
-    if "max_num_seqs" not in given:
-        for count in (count for count in sizing.SEQUENCES if count <= budget.chunk):
-            busier = dataclasses.replace(budget, sequences=count)
-            if busier.has_room_for_its_sequences and busier.tokens_each(1) >= wanted:
-                budget = busier
-                break
-    if "max_num_batched_tokens" not in given:
-        larger = dataclasses.replace(budget, chunk=sizing.CHUNKS[0])
-        is_too_small = budget.prefix_caching and budget.block_tokens > budget.chunk
-        budget = larger if larger.holds_whole_context or is_too_small else budget
-    return budget
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _pinned(size: int, ranks: int) -> int:
+    return ranks << (size - 1).bit_length() if size else 0  # torch rounds up to a power of two
+
+
+def _can_move_the_embedding(held: footprint.Footprint, plan: Plan, is_imagined: bool) -> bool:
+    server = plan.server
+    pinned = sum(_pinned(size, server.ranks) for size in (held.embedding_bytes, held.table_bytes))
+    needed = pinned + server.ranks * _RANK_HOST_BYTES + _SERVER_HOST_BYTES
+    is_possible = held.embedding_bytes and server.flags.in_fp16 and not server.release.compiles
+    has_room = is_imagined or needed <= _host_bytes()
+    return bool(is_possible and has_room and not envs.HOST_EMBEDDING.is_set())
+
+
+def _image_sizes(checkpoint: Checkpoint, diagnosis: Diagnosis) -> list[int]:
+    """The limits that we may choose from, the last being the checkpoint's own."""
+    if not checkpoint.has_gdn_layers or "mm_processor_kwargs" in diagnosis.given:
+        return [sizing.QWENS_IMAGE_PIXELS]
+    own = companions.most_pixels(checkpoint.folder) or sizing.QWENS_IMAGE_PIXELS
+    return sorted({min(own, spending.SMALL_IMAGE_PIXELS), own})
+
+
+def _follow_drafts(budget: sizing.Budget, diagnosis: Diagnosis, head_bytes: int) -> None:
+    if not (config := diagnosis.options.get("speculative_config")):
+        return
+    if not budget.drafts.count:
+        del diagnosis.options["speculative_config"]
+        message = "Off, since it would leave too little for the context. --speculation mtp insists."
+        diagnosis.note("speculation", "warning", message)
+    elif head_bytes and not budget.drafts.head_bytes:
+        del config["draft_lm_head_quantization"]
+
+
+def _follow_images(budget: sizing.Budget, diagnosis: Diagnosis, sizes: list[int]) -> None:
+    if not budget.image_pixels:
+        diagnosis.options["language_model_only"] = True
+        if "language_model_only" not in diagnosis.given:
+            diagnosis.note(
+                "images",
+                "warning",
+                "Images are off, since the vision tower would leave too little for the context. "
+                "--no-language-model-only turns them on.",
+            )
+    elif budget.image_pixels < sizes[-1]:
+        diagnosis.options["mm_processor_kwargs"] = {"max_pixels": budget.image_pixels}
+        message = f"scaled down to {budget.image_pixels / 1e6:.1f} million pixels, for more context"
+        diagnosis.note("images", "ok", message)
 
 
 def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
@@ -89,15 +119,8 @@ def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
     options["max_num_seqs"] = budget.sequences
     if diagnosis.given.get("enable_chunked_prefill", True):
         options["max_num_batched_tokens"] = budget.chunk
-    if budget.footprint.vision_bytes and not budget.vision:
-        options["language_model_only"] = True
-        if "language_model_only" not in diagnosis.given:
-            diagnosis.note(
-                "memory",
-                "warning",
-                "Images are off, since the vision tower would leave too little for the context. "
-                "--no-language-model-only turns them on.",
-            )
+    if budget.host_embedding:
+        diagnosis.environment[envs.HOST_EMBEDDING.name] = "1"
 
 
 def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> str:
@@ -111,6 +134,20 @@ def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> st
         f"It splits {sizes[-1]} ways at most, and fits no number of such cards. Take a smaller or "
         "more quantised checkpoint."
     )
+
+
+def _report_gains(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
+    """Each costs precision, images or speed, so it is the user's to take."""
+    changes = {
+        "--kv-cache-dtype fp8_e4m3": dataclasses.replace(budget, kv_itemsize=1),
+        "--language-model-only": dataclasses.replace(budget, image_pixels=0),
+        "--speculation off": dataclasses.replace(budget, drafts=sizing.Drafts()),
+    }
+    gains = {option: other.context - budget.context for option, other in changes.items()}
+    if gains := {option: gain for option, gain in gains.items() if gain > 0}:
+        diagnosis.model["context_gains"] = gains
+        listed = "; ".join(f"{gain:,} tokens with {option}" for option, gain in gains.items())
+        diagnosis.note("more context", "ok", listed)
 
 
 def _report(budget: sizing.Budget, diagnosis: Diagnosis, cure: Callable[[], str]) -> None:
@@ -140,48 +177,106 @@ def _report(budget: sizing.Budget, diagnosis: Diagnosis, cure: Callable[[], str]
     else:
         message = f"{budget.context:,} tokens fit, and {budget.sequences} sequences can run at once"
         diagnosis.note("context", "ok", message)
+    _report_gains(budget, diagnosis)
 
 
-def _check_host_memory(diagnosis: Diagnosis, table_bytes: int, ranks: int) -> None:
-    pinned = ranks << (table_bytes - 1).bit_length()  # torch rounds up to a power of two
+def _check_host_memory(diagnosis: Diagnosis, budget: sizing.Budget) -> None:
+    held, ranks = budget.footprint, budget.ranks
+    tables = {
+        "n-gram": 0 if "engram_config" in diagnosis.given else held.table_bytes,
+        "embedding": held.embedding_bytes if budget.host_embedding else 0,
+    }
+    if not (pinned := sum(_pinned(size, ranks) for size in tables.values())):
+        return
     diagnosis.model["host_bytes"] = needed = pinned + ranks * _RANK_HOST_BYTES
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    kept = (f"the {name} table of {_gib(ranks * size)}" for name, size in tables.items() if size)
     message = (
-        f"about {_gib(needed)}, of which {_gib(pinned)} are pinned for the n-gram table of "
-        f"{_gib(ranks * table_bytes)}. This machine has {_gib(total)}"
+        f"about {_gib(needed)}, of which {_gib(pinned)} are pinned for {' and '.join(kept)}. "
+        f"This machine has {_gib(_host_bytes())}"
     )
-    cure = """. `--engram-config '{"disk_offload": true}'` reads the table from disk instead."""
-    if needed <= total:
+    if needed <= _host_bytes():
         diagnosis.note("host memory", "ok", message)
-    else:
-        diagnosis.note("host memory", "warning", message + cure)
+        return
+    on_disk = """`--engram-config '{"disk_offload": true}'` reads the n-gram table from disk."""
+    on_card = f"{envs.HOST_EMBEDDING.name}=0 keeps it on the cards."
+    diagnosis.note(
+        "host memory", "warning", f"{message}. {on_disk if tables['n-gram'] else on_card}"
+    )
+
+
+def _roomiest(
+    diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, plan: Plan, gpus: Sequence[Gpu]
+) -> sizing.Budget:
+    """With no images and no drafts."""
+    given, server = diagnosis.given, plan.server
+    is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
+    return sizing.Budget(
+        checkpoint.text_config,
+        footprint.of_rank(checkpoint, layout, server.ranks),
+        server.ranks,
+        granted_bytes=int(_utilization(diagnosis, gpus) * min(gpu.total_bytes for gpu in gpus)),
+        workspace_bytes=WORKSPACE_BYTES if is_packed or server.flags.attention else 0,
+        kv_itemsize=1 if given.get("kv_cache_dtype", "").startswith("fp8") else 2,
+        prefix_caching=bool(diagnosis.effective.get("enable_prefix_caching")),
+        compiles=server.release.compiles,
+        image_pixels=0,
+        chunk=given.get("max_num_batched_tokens") or sizing.CHUNKS[-1],
+        sequences=given.get("max_num_seqs") or sizing.FEWEST_SEQUENCES,
+        drafts=sizing.Drafts(),
+        host_embedding=server.flags.host_embedding,
+        given_cache_bytes=given.get("kv_cache_memory_bytes"),
+    )
+
+
+def _leave_it_to_vllm(diagnosis: Diagnosis, estimate: sizing.Budget | None) -> None:
+    """`estimate` has the drafts, if they are ours to drop."""
+    diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
+    if estimate and not estimate.holds(_asked_context(diagnosis) or spending.LEAST_CONTEXT):
+        _follow_drafts(dataclasses.replace(estimate, drafts=sizing.Drafts()), diagnosis, 0)
 
 
 def check(
-    diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, gpus: Sequence[Gpu], ranks: int
+    diagnosis: Diagnosis,
+    checkpoint: Checkpoint,
+    layout: Layout,
+    plan: Plan,
+    drafter: drafting.Drafter,
+    gpus: Sequence[Gpu],
+    is_imagined: bool,
 ) -> None:
     given = diagnosis.given
-    utilization = _utilization(diagnosis, gpus)
-    if any(map(given.get, _UNCOUNTED_OPTIONS)) or not footprint.is_known(checkpoint):
-        diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
-        return
-    held = footprint.of_rank(checkpoint, layout, ranks)
-    if held.table_bytes and "engram_config" not in given:
-        _check_host_memory(diagnosis, held.table_bytes, ranks)
-    is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
-    insists_on_images = given.get("language_model_only") is False
-    roomiest = sizing.Budget(
-        checkpoint.text_config,
-        held,
-        ranks,
-        granted_bytes=int(utilization * min(gpu.total_bytes for gpu in gpus)),
-        workspace_bytes=WORKSPACE_BYTES if is_packed or launch.routes().attention else 0,
-        kv_itemsize=1 if given.get("kv_cache_dtype", "").startswith("fp8") else 2,
-        prefix_caching=bool(diagnosis.effective.get("enable_prefix_caching")),
-        vision=bool(held.vision_bytes) and insists_on_images,
-        chunk=given.get("max_num_batched_tokens") or sizing.CHUNKS[-1],
-        sequences=given.get("max_num_seqs") or sizing.FEWEST_SEQUENCES,
+    is_known = footprint.is_known(checkpoint) and plan.server.stages == 1
+    drafts = drafting.cost(drafter, plan, checkpoint, diagnosis.effective) if is_known else None
+    if drafts is None:
+        _utilization(diagnosis, gpus)
+        return _leave_it_to_vllm(diagnosis, None)
+    budget = dataclasses.replace(
+        _roomiest(diagnosis, checkpoint, layout, plan, gpus), drafts=drafts
     )
-    budget = _best(roomiest, diagnosis)
+    has_images = budget.footprint.vision_bytes and not given.get("language_model_only")
+    sizes = _image_sizes(checkpoint, diagnosis) if has_images else []
+    if any(map(given.get, _UNCOUNTED_OPTIONS)):
+        estimate = dataclasses.replace(budget, image_pixels=max(sizes, default=0))
+        return _leave_it_to_vllm(diagnosis, estimate if drafter.is_optional else None)
+
+    free = spending.Freedom(
+        sizes,
+        speculation=drafter.is_optional,
+        head_bytes=drafts.head_bytes if "speculative_config" in diagnosis.options else 0,
+        embedding=_can_move_the_embedding(budget.footprint, plan, is_imagined),
+        sequences="max_num_seqs" not in given,
+        chunk="max_num_batched_tokens" not in given,
+    )
+    roomiest = dataclasses.replace(
+        budget,
+        image_pixels=sizes[0] if sizes and "language_model_only" in given else 0,
+        drafts=dataclasses.replace(drafts, head_bytes=drafts.head_bytes - free.head_bytes),
+        host_embedding=budget.host_embedding or free.embedding,
+    )
+    budget = spending.best(roomiest, free, _asked_context(diagnosis))
     _follow(budget, diagnosis)
+    _follow_drafts(budget, diagnosis, free.head_bytes)
+    if budget.footprint.vision_bytes:
+        _follow_images(budget, diagnosis, sizes)
+    _check_host_memory(diagnosis, budget)
     _report(budget, diagnosis, lambda: _cure(roomiest, checkpoint, layout))

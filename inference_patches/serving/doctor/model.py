@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inference_patches.checkpoints import audit, companions
+from inference_patches.checkpoints import audit, companions, selection
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
@@ -18,7 +18,7 @@ from inference_patches.serving.doctor.diagnosis import Diagnosis
 def check_files(
     diagnosis: Diagnosis,
     checkpoint: Checkpoint,
-    selection: Selection,
+    chosen: Selection,
     release: Release,
     gpus: Sequence[launch.Capability],
 ) -> Layout:
@@ -26,7 +26,7 @@ def check_files(
     if "hc_count" in checkpoint.text_config and not release.has_hyper_connections:
         raise SetupError(f"This model needs {V0_35}, not {release.version}. Drop --vllm.")
     on_volta = all(gpu <= VOLTA for gpu in gpus) or not release.has_volta_kernels
-    loaded, method = audit.check(checkpoint, selection, on_volta), checkpoint.declaration.method
+    loaded, method = audit.check(checkpoint, chosen, on_volta), checkpoint.declaration.method
     diagnosis.model["layout"] = method
     architecture = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
     diagnosis.note("checkpoint", "ok", f"{architecture}, {method}")
@@ -70,11 +70,12 @@ def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint, release: 
     # A GDN model's state is cached at the ends of whole blocks, so a chunk must hold one.
     chunk = given.get("max_num_batched_tokens") or sizing.CHUNKS[-1]
     is_chunked = given.get("enable_chunked_prefill", True) and chunk >= sizing.CHUNKS[-1]
-    if is_chunked and not given.get("speculative_config"):
+    speculates = selection.speculation_of(diagnosis.effective)
+    if is_chunked and (release.caches_prefixes_with_drafts or not speculates):
         options["enable_prefix_caching"] = True
     elif release.caches_gdn_prefixes_by_default:
         options["enable_prefix_caching"] = False
-    has_both = given.get("speculative_config") and given.get("enable_prefix_caching")
+    has_both = speculates and given.get("enable_prefix_caching")
     if has_both and checkpoint.has_gdn_layers and not release.caches_prefixes_with_drafts:
         message = f"With prefix caching, it has corrupted GDN models' output in {release}. "
         diagnosis.note("speculation", "warning", message + "Turn one of the two off.")

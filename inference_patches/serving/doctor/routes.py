@@ -67,6 +67,3 @@ def check(diagnosis: Diagnosis, plan: Plan, checkpoint: Checkpoint, chosen: Sele
     _check_attention(diagnosis, plan)
     diagnosis.model["routes"] = table.of_model(plan, chosen.vision)
     diagnosis.note("routes", "ok", table.describe(diagnosis.model["routes"]) or "all vLLM's own")
-    if chosen.draft:
-        diagnosis.model["draft_routes"] = table.of_draft(plan)
-        diagnosis.note("draft routes", "ok", table.describe(diagnosis.model["draft_routes"]))

@@ -4,16 +4,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inference_patches.checkpoints.footprint import Footprint
+from inference_patches.checkpoints.footprint import DraftFootprint, Footprint
 
 CHUNKS = (4096, 2048)
 SEQUENCES = (64, 32, 16, 8)  # up to 64, a step reads each weight once
 FEWEST_SEQUENCES = 4
+QWENS_IMAGE_PIXELS = 1 << 24
 _TOKENS_PER_SEQUENCE = 2048  # that the cache should have room for
 _FIXED_BYTES = 768 << 20
-_VISION_BYTES = 2560 << 20
+_VISION_BYTES_PER_PIXEL = 160
 _SAMPLER_BYTES_PER_LOGIT = 40
 _ACTIVATION_BYTES_PER_WIDTH = 24
+_CHUNKS_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """What speculation costs."""
+
+    count: int = 0
+    footprint: DraftFootprint = DraftFootprint()  # noqa: RUF009
+    head_bytes: int = 0
+    schedule: tuple[tuple[int, int, int], ...] = ()  # ranges of clients, and their drafts
+
+    def most_rows(self, sequences: int) -> int:
+        """Of one step's logits."""
+        ranges = self.schedule or [(1, sequences, self.count)]
+        *earlier, (first, _, last_drafts) = ranges  # the last range has no end
+        reached = [*earlier, (first, sequences, last_drafts)]
+        return max(min(b, sequences) * (1 + drafts) for a, b, drafts in reached if a <= sequences)
 
 
 @dataclass(frozen=True)
@@ -27,14 +46,20 @@ class Budget:
     workspace_bytes: int
     kv_itemsize: int
     prefix_caching: bool
-    vision: bool
+    compiles: bool
+    image_pixels: int  # of the largest; 0: no images
     chunk: int
     sequences: int
+    drafts: Drafts
+    host_embedding: bool
+    given_cache_bytes: int | None = None
 
     @property
     def weight_bytes(self) -> int:
-        vision = self.footprint.vision_bytes if self.vision else 0
-        return self.footprint.text_bytes + vision + self.workspace_bytes
+        held = self.footprint.text_bytes + self.workspace_bytes
+        held += self.drafts.footprint.weight_bytes + self.drafts.head_bytes
+        held += self.footprint.vision_bytes if self.image_pixels else 0
+        return held - (self.footprint.embedding_bytes if self.host_embedding else 0)
 
     @property
     def working_bytes(self) -> int:
@@ -42,41 +67,60 @@ class Budget:
         # The streams of hyper-connections, and a copy of a token for each of its experts.
         copies = (self.text.get("hc_count") or 0) + (self.text.get("num_experts_per_tok") or 0) // 8
         width += copies * self.text["hidden_size"]
+        logits = self.text["vocab_size"] * self.drafts.most_rows(self.sequences)
         step = (
-            (_VISION_BYTES if self.vision else 0)
+            _VISION_BYTES_PER_PIXEL * self.image_pixels
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
-            + _SAMPLER_BYTES_PER_LOGIT * self.text["vocab_size"] * self.sequences
+            + _SAMPLER_BYTES_PER_LOGIT * logits
         )
         # A start that compiles peaks about this much higher, probably for Inductor's tuning.
         embeddings = 2 * self.text["vocab_size"] * self.text["hidden_size"] // self.ranks
-        return int(_FIXED_BYTES + max(step, embeddings))
+        return int(_FIXED_BYTES + max(step, embeddings if self.compiles else 0))
 
     @property
     def cache_bytes(self) -> int:
-        return max(0, self.granted_bytes - self.weight_bytes - self.working_bytes)
+        left = max(0, self.granted_bytes - self.weight_bytes - self.working_bytes)
+        return left if self.given_cache_bytes is None else self.given_cache_bytes
 
     @property
     def block_tokens(self) -> int:
         """vLLM makes a block of one attention layer large enough for one GDN layer's state."""
-        return 16 * max(1, -(-self.footprint.state_bytes // (16 * self._token_layer_bytes)))
+        state = self.footprint.state_bytes + self.drafts.count * self.footprint.history_bytes
+        return 16 * max(1, -(-state // (16 * self._token_layer_bytes)))
 
     @property
     def _token_layer_bytes(self) -> int:
         return self.footprint.kv_values * self.kv_itemsize
 
+    @property
+    def _layers(self) -> int:
+        """A block has a page in each. Other layers take whole blocks, in groups of so many."""
+        return max(1, self.footprint.attention_layers + self.drafts.footprint.attention_layers)
+
+    def _window_blocks(self, tokens: int) -> int:
+        """That a drafter takes for so many tokens."""
+        values = self.drafts.footprint.window_values
+        groups = -(-values // (self.footprint.kv_values * self._layers))
+        return groups * -(-tokens // self.block_tokens)
+
     def tokens_each(self, sequences: int) -> int:
         """The context that fits when this many sequences share the cache."""
         token_bytes = self._token_layer_bytes + self.footprint.index_bytes
-        pages = self.cache_bytes // (self.block_tokens * token_bytes)
-        layers = max(1, self.footprint.attention_layers)
-        states = self.footprint.gdn_layers * (2 if self.prefix_caching else 1)
-        states += self.footprint.other_states * layers
-        blocks = ((pages - layers) // sequences - states) // layers  # one block is never handed out
-        return max(0, blocks) * self.block_tokens
+        blocks = self.cache_bytes // (self.block_tokens * token_bytes * self._layers)
+        blocks -= 1 + self._window_blocks(_CHUNKS_IN_FLIGHT * self.chunk)  # one is never handed out
+        states = (2 if self.prefix_caching else 1) + self.drafts.count
+        held = states * -(-self.footprint.gdn_layers // self._layers)
+        if self.footprint.other_states:
+            held += self.footprint.other_states + self.drafts.count
+        held += self._window_blocks(self.drafts.footprint.window + self.block_tokens)
+        return max(0, blocks // sequences - held) * self.block_tokens
+
+    def holds(self, tokens: int) -> bool:
+        return bool(self.tokens_each(1) >= min(tokens, self.text["max_position_embeddings"]))
 
     @property
     def holds_whole_context(self) -> bool:
-        return bool(self.tokens_each(1) >= self.text["max_position_embeddings"])
+        return self.holds(self.text["max_position_embeddings"])
 
     @property
     def context(self) -> int:

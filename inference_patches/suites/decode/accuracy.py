@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from inference_patches import envs
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import (
     attention,
     fused_linear,
@@ -21,7 +22,6 @@ from inference_patches.suites.attention.samples import RANK_OF_27B, sample
 from inference_patches.suites.decode import samples
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 from inference_patches.suites.support.weights import random_activations, random_stored
-from inference_patches.synthetic.weights import pack
 
 _ONE_ROUNDING, _TWO_ROUNDINGS = 1.5, 2.5
 _FORMATS = ("fp8", "fp8_block", "nvfp4", "fp16")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from inference_patches.formats.rounding import pack
 from inference_patches.ops import (
     all_reduce,
     fused_linear,
@@ -20,7 +21,6 @@ from inference_patches.suites.decode import samples
 from inference_patches.suites.linear import LAYERS
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.weights import random_stored
-from inference_patches.synthetic.weights import pack
 
 _SMALL = 3_000_000  # as a size of weights: the most copies take turns
 

@@ -13,7 +13,7 @@ import torch
 
 from inference_patches import envs, releases
 from inference_patches.serving import launch
-from inference_patches.synthetic.shapes import RANK_TWIN
+from inference_patches.synthetic.shapes import RANK_TWIN, ModelShape
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -47,14 +47,14 @@ def with_only(*on: envs.Flag) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def checkpoint(device: torch.device) -> Iterator[Path]:
+def checkpoint(device: torch.device, shape: ModelShape = RANK_TWIN) -> Iterator[Path]:
     launch.require_plugin()
     # Needs vLLM's dependencies, which the other suites can do without.
     from inference_patches.synthetic.writer import write_checkpoint
 
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         print(f"Writing 6 GB of random weights to {scratch}.", file=sys.stderr)
-        write_checkpoint(Path(scratch, "twin"), RANK_TWIN, device=device)
+        write_checkpoint(Path(scratch, "twin"), shape, device=device)
         torch.cuda.empty_cache()
         yield Path(scratch, "twin")
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from inference_patches.formats.rounding import quantize
 from inference_patches.formats.stored_linear import Stored
-from inference_patches.synthetic.weights import quantize
 
 
 def random_stored(format: str, rows: int, columns: int, device: torch.device) -> Stored:

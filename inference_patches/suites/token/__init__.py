@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs, releases
-from inference_patches.serving import launch
+from inference_patches.serving import launch, speculation
 from inference_patches.serving.arguments import CommandLine, words_of
-from inference_patches.suites import baselines, stream
-from inference_patches.suites.support import twin
+from inference_patches.suites import baselines
+from inference_patches.suites.support import owner, profile, twin
 from inference_patches.suites.support.timing import Report
-from inference_patches.suites.token import cases, flash_next, profile
+from inference_patches.suites.token import cases, flash_next
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -57,7 +57,9 @@ def _own_rounds(line: CommandLine, scratch: Path) -> Iterator[dict[str, "Server"
     limits = words_of({name: value for name, value in _LIMITS.items() if name not in line.options})
     for name, fusions in (("ours", "on"), ("unfused", "off")):
         words = [*line.words, *limits, profile.argument(scratch / name)]
-        with stream.serving(words, fusions, scratch) as server:
+        if speculation.is_left_to_us(line.options):  # a --speculation comes later, and wins
+            words.insert(1, "--speculation=off")
+        with owner.serving_with_fusions(words, fusions, scratch) as server:
             cases.alone(server)
             yield {name: server}
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from inference_patches import envs
-from inference_patches.suites.support import twin
+from inference_patches.suites.support import profile, twin
 from inference_patches.suites.support.timing import Report
-from inference_patches.suites.token import profile
 from inference_patches.synthetic.shapes import FLASH_NEXT_TWIN
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 8192, 513, 3

@@ -1,4 +1,5 @@
 import torch
+from vllm.model_executor.warmup import kernel_warmup
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
@@ -8,6 +9,7 @@ from inference_patches.hosts.vllm import machine
 class CardlessWorker(gpu_worker.Worker):
     def init_device(self):
         self.device, self.localized_resources = torch.device("cpu"), None
+        kernel_warmup.qwen_vl_triton_warmup = lambda *_: None  # interpreted, it takes many minutes
         machine.admit_worker = lambda config: self.device
         torch.ops._C.get_cuda_view_from_cpu_tensor = lambda tensor: tensor
         gpu_worker.init_worker_distributed_environment(

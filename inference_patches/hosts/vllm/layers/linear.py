@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,13 +23,14 @@ from inference_patches.checkpoints.declaration import Declared
 from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.formats import stored_linear
+from inference_patches.formats import packed, rounding, stored_linear
 from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
 from inference_patches.plan import Plan
 
 DUMMY_DIVISOR = 2.0**17  # keeps random codes small, where vLLM's own dummy value would overflow
+_VALUES_AT_ONCE = 1 << 24  # that are rounded, which takes about 40 bytes each
 ShardId = int | str | tuple[int, ...] | None
 
 
@@ -104,6 +105,32 @@ def is_linear(module: Any) -> bool:
     return isinstance(module, LinearBase) and not module.prefix.endswith(".conv1d")
 
 
+def row_ranges(layer: Any) -> Iterator[torch.Tensor]:
+    """A layer's matrix in FP32, some quads at a time."""
+    if not is_packed(layer):
+        matrix = layer.weight.data
+        step = QUAD * max(1, _VALUES_AT_ONCE // (QUAD * matrix.shape[1]))
+        return (rows.float() for rows in matrix.split(step))
+    weight = packed_weight(layer)
+    step = QUAD * max(1, _VALUES_AT_ONCE // (QUAD * weight.columns))
+    ranges = (weight.row_range(start, start + step) for start in range(0, weight.rows, step))
+    return (packed.unpack(rows)[:, : weight.columns] for rows in ranges)
+
+
+def install_rounded(layer: Any, matrix: Iterable[torch.Tensor], format: str) -> None:
+    """Only for a draft, whose every token the model checks."""
+    weight = rounding.rounded(matrix, format)
+    layer.quant_method = PackedMethod()
+    layer.quant_method.install(layer, weight)
+
+
+def with_own_parameters(layer: Any) -> Any:
+    """A copy that shares the layer's tensors until it is given others."""
+    layer = copy.copy(layer)
+    layer._parameters = dict(layer._parameters)
+    return layer
+
+
 def route(model: torch.nn.Module, plan: Plan) -> None:
     """Once it is loaded. A 16-bit layer that the plan gives us is packed in its own memory."""
     for owner in list(model.modules()):
@@ -114,11 +141,13 @@ def route(model: torch.nn.Module, plan: Plan) -> None:
                 continue
             taken = plan.linear(name if is_head else layer.prefix, _scheme(layer))
             if taken.is_ours and is_unquantized(layer):
-                if is_head:  # on a copy, since a tied head is the embedding itself
-                    owner.lm_head = layer = copy.copy(layer)
-                    layer._parameters = dict(layer._parameters)
-                layer.quant_method = PackedMethod()
-                layer.quant_method.install(layer, pack_fp16(layer.weight.data, in_place=True))
+                if is_head:  # a tied head is the embedding itself
+                    owner.lm_head = layer = with_own_parameters(layer)
+                if taken.name == "fp16":
+                    layer.quant_method = PackedMethod()
+                    layer.quant_method.install(layer, pack_fp16(layer.weight.data, in_place=True))
+                else:
+                    install_rounded(layer, row_ranges(layer), taken.name)
             layer.routes_taken = {"linear": taken}
 
 

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.engine import arg_utils
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
-from inference_patches.checkpoints import audit, files, selection
+from inference_patches.checkpoints import audit, drafter, files, selection
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
 from inference_patches.hosts.vllm import machine, patches
@@ -19,12 +19,15 @@ def check_before_loading() -> None:
     @patches.wrap(arg_utils.EngineArgs, "create_engine_config")
     def checking(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         chosen = selection.of_options(arguments.model, vars(arguments))
-        machine.admit_speculation(arguments.speculative_config)
+        speculation = selection.speculation_of(vars(arguments))
+        machine.admit_speculation(speculation)
         if files.is_readable(arguments.model):
             # vLLM knows more sources, and the loaders check each tensor again.
             with contextlib.suppress(files.NotOnHub):
                 checkpoint = files.read(arguments.model, arguments.revision, chosen)
                 audit.check(checkpoint, chosen, machine.lacks_newer_kernels())
+                if dflash2 := drafter.read(speculation, chosen.weights):
+                    drafter.check(speculation["model"], dflash2, checkpoint)
         return create(arguments, *args, **kwargs)
 
 

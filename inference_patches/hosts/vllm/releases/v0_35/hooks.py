@@ -30,7 +30,16 @@ def _name_the_way_out(serve: Any, *args: Any) -> None:
         raise
 
 
+def _let_dflash2_have_a_smaller_head() -> None:
+    from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig as Config
+
+    options = Config.supported_options | {"draft_lm_head_quantization"}
+    patches.replace(Config, "supported_options", options, __name__)
+
+
 def register(routes: Routes) -> None:
+    if routes.in_fp16:
+        _let_dflash2_have_a_smaller_head()
     command = sys.modules.get("vllm.entrypoints.cli.serve")
     if command and not routes.hyper_connection:  # whose models the older release lacks
         patches.wrap(command.ServeSubcommand, "cmd")(_name_the_way_out)
@@ -98,7 +107,7 @@ def before_load(plan: Plan, vllm_config: Any) -> None:
 
     peer_guard.guard(Worker)
     if plan.server.flags.in_fp16:
-        from inference_patches.hosts.vllm.releases.v0_35 import flash_next, gdn
+        from inference_patches.hosts.vllm.releases.v0_35 import drafts, flash_next, gdn
 
         gdn.register(plan.server.flags)
         kernel_pins.pin_gdn_prefill()
@@ -107,6 +116,7 @@ def before_load(plan: Plan, vllm_config: Any) -> None:
         _keep_the_residual_in_fp32()
         shard_reading.install_for_drafts()
         flash_next.before_load()
+        drafts.install()
 
 
 def _route_hyper_connections(model: torch.nn.Module, plan: Plan) -> None:
@@ -120,8 +130,22 @@ def _route_hyper_connections(model: torch.nn.Module, plan: Plan) -> None:
             hyper_connection.route(module, plan.hyper_connections, peer_guard.open_channel())
 
 
+def _route_for_dflash2(model: torch.nn.Module, plan: Plan) -> None:
+    from inference_patches.hosts.vllm.releases.v0_35 import dflash2
+
+    if plan.model.is_dflash2:
+        dflash2.route(model, plan)
+    elif "dflash_config" in plan.model.text:
+        raise SetupError("On a V100 the first DFlash has no kernels. Take a DFlash2, or MTP.")
+    else:
+        refusals.check_target_of_dflash2(plan)
+        dflash2.route_target(model)
+
+
 def after_load(model: torch.nn.Module, plan: Plan) -> None:
-    if plan.server.flags.in_fp16:
+    if plan.server.flags.in_fp16 and plan.server.speculation == "dflash":
+        _route_for_dflash2(model, plan)
+    if plan.server.flags.in_fp16 and not plan.model.is_dflash2:
         from inference_patches.hosts.vllm.releases.v0_35 import collectives, flash_next
 
         collectives.after_load(model, plan)

@@ -1,5 +1,7 @@
 """Rounds a matrix to each format, as compressed-tensors and Qwen store it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.nn.functional import pad
 
@@ -7,6 +9,7 @@ from inference_patches.formats import packed, schemes, words
 from inference_patches.formats.stored_linear import E4M3_MAX, Stored, to_e4m3
 
 E2M1_MAX = 6.0
+_SMALLEST_PEAK = 1e-20  # keeps the scale of a matrix of zeros finite
 _SCHEMES = (schemes.FP8_CHANNEL, schemes.OFFICIAL_FP8_BLOCK, schemes.NVFP4, schemes.UNQUANTIZED)
 
 
@@ -26,7 +29,7 @@ def _quantize_fp8_block(weight: torch.Tensor) -> Stored:
 
 def _quantize_nvfp4(weight: torch.Tensor) -> Stored:
     groups = weight.unflatten(1, (-1, packed.GROUP))
-    divisor = E4M3_MAX * E2M1_MAX / weight.abs().max()
+    divisor = E4M3_MAX * E2M1_MAX / weight.abs().max().clamp(min=_SMALLEST_PEAK)
     scales = to_e4m3(groups.abs().amax(dim=-1) * divisor / E2M1_MAX)
     values = (groups * divisor / scales.float()[..., None]).nan_to_num().flatten(1)
     magnitudes = weight.new_tensor(words.E2M1_MAGNITUDES)
@@ -54,3 +57,13 @@ def pack(stored: Stored, in_place: bool = False) -> packed.PackedWeight:
     return scheme.pack(
         {name: scheme.spread(name, t, *size) for name, t in stored.items()}, in_place
     )
+
+
+def rounded(row_ranges: Iterable[torch.Tensor], format: str) -> packed.PackedWeight:
+    """From an FP32 matrix that comes some quads at a time, since a whole head may not fit."""
+    parts = [pack(quantize(rows, format)) for rows in row_ranges]
+    codes, *group_scales, row_scales = map(
+        torch.cat, zip(*(p.tensors() for p in parts), strict=True)
+    )
+    scales = group_scales[0] if group_scales else None
+    return packed.PackedWeight(format, parts[0].columns, codes, scales, row_scales)

@@ -5,9 +5,6 @@ import statistics
 import time
 from typing import TYPE_CHECKING
 
-import torch
-
-from inference_patches import envs
 from inference_patches.errors import SetupError
 from inference_patches.suites.support import twin
 from inference_patches.suites.support.timing import Report
@@ -17,12 +14,6 @@ if TYPE_CHECKING:
 
 _HISTORY_TOKENS, _NEW_TOKENS, _SHORT_TOKENS = 32768, 200, 128
 _RUNS = 9
-_CACHE_BYTES = 2600 << 20
-_ARGUMENTS = (
-    *("--max-model-len=40960", "--max-num-seqs=4", "--max-num-batched-tokens=4096"),
-    *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
-    "--distributed-executor-backend=mp",  # as at TP4, the scheduler has a process of its own
-)
 
 
 def first_token(server: "Server", history: list[int], new_tokens: int) -> tuple[float, int]:
@@ -50,11 +41,3 @@ def measure(server: "Server", history_tokens: int = _HISTORY_TOKENS) -> Report:
     ]
     total = history_tokens + _NEW_TOKENS
     return Report(rows, [f"Of the second turn's {total} tokens, {cached} came from the cache."])
-
-
-def bench(device: torch.device) -> Report:
-    ours = twin.Contender(twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED), _ARGUMENTS)
-    with twin.checkpoint(device) as folder:
-        rounds = twin.rounds(folder, {"ours": ours}, _CACHE_BYTES, device)
-        (report,) = (measure(servers["ours"]) for servers in rounds)
-    return report

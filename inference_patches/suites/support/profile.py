@@ -52,12 +52,16 @@ def per_step(events: Sequence[dict[str, Any]]) -> list[Kernel]:
     return [Kernel(name, launches[name] / count, t / count) for name, t in times.most_common()]
 
 
-def measure(server: "Server", folder: Path) -> list[Kernel]:
+def measure(server: "Server", folder: Path, prompt_tokens: int = _PROMPT_TOKENS) -> list[Kernel]:
     """Of the first rank. The profiler leaves a server slower, so this comes last."""
     server.send("/start_profile")
-    twin.time_request(server, _PROMPT_TOKENS, _OUTPUT_TOKENS)
+    twin.time_request(server, prompt_tokens, _OUTPUT_TOKENS)
     server.send("/stop_profile")
-    return per_step(json.loads(min(folder.glob("*.json")).read_bytes())["traceEvents"])
+    traces = sorted(folder.glob("*.json"))
+    events = json.loads(traces[0].read_bytes())["traceEvents"]
+    for trace in traces:  # so that a next measurement finds only its own
+        trace.unlink()
+    return per_step(events)
 
 
 def table(kernels: Sequence[Kernel]) -> str:

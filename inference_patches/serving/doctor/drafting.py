@@ -1,0 +1,151 @@
+"""Chooses the speculation, and checks and counts what drafts for it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inference_patches.checkpoints import audit, drafter, files, footprint, selection
+from inference_patches.checkpoints.files import Checkpoint
+from inference_patches.checkpoints.layout import Layout
+from inference_patches.errors import SetupError
+from inference_patches.plan import Model, Plan, contracts, refusals, table
+from inference_patches.releases import V0_35, Release
+from inference_patches.serving import launch, planning, speculation
+from inference_patches.serving.arguments import Options
+from inference_patches.serving.doctor import sizing
+from inference_patches.serving.doctor.diagnosis import Diagnosis
+
+# A start with one of these may work only without speculation.
+_AT_ODDS = (
+    *(
+        "logits_processors",
+        "watermark_config",
+        "num_gpu_blocks_override",
+        "max_num_scheduled_tokens",
+    ),
+    *("kv_sharing_fast_prefill", "enable_prompt_embeds", "use_replayssm"),
+)
+_FEWEST_TOKENS = 64
+
+
+class Drafter(NamedTuple):
+    """What a start drafts with."""
+
+    checkpoint: Checkpoint | None = (
+        None  # the model's own, or a DFlash2; None: suffixes, or nothing
+    )
+    is_optional: bool = False  # nobody asked for it
+
+
+def _objection(checkpoint: Checkpoint, release: Release, given: Options) -> str | None:
+    reasons = {
+        "the checkpoint has no draft layer": not audit.has_draft_layer(checkpoint),
+        f"a round is slow on {release}": not release.speculates_in_graphs,
+        "the model runs in pipeline stages": given.get("pipeline_parallel_size", 1) > 1,
+        "a step has too few tokens": 0
+        < (given.get("max_num_batched_tokens") or 0)
+        < _FEWEST_TOKENS,
+        **{f"--{name.replace('_', '-')} is given": given.get(name) for name in _AT_ODDS},
+    }
+    return contracts.first(reasons)
+
+
+def _try_the_draft_layer(
+    name: str, release: Release, options: Options, gpus: Sequence[launch.Capability]
+) -> Checkpoint:
+    """Raises whatever would stop a start with it."""
+    chosen = dataclasses.replace(selection.of_options(name, options), tokenizer=False, vision=False)
+    checkpoint = files.read(name, options.get("revision"), chosen)
+    audit.check(checkpoint, chosen, on_volta=True)
+    table.of_draft(planning.plan_of(release, checkpoint, options, gpus))
+    return checkpoint
+
+
+def _by_default(
+    diagnosis: Diagnosis,
+    name: str,
+    checkpoint: Checkpoint,
+    release: Release,
+    gpus: Sequence[launch.Capability],
+) -> Drafter:
+    if not (reason := _objection(checkpoint, release, diagnosis.given)):
+        config = speculation.tuned(speculation.read(speculation.DEFAULT), release)
+        try:
+            options = {**diagnosis.effective, "speculative_config": config}
+            whole = _try_the_draft_layer(name, release, options, gpus)
+        except SetupError as error:
+            diagnosis.note("speculation", "warning", f"Off, as its draft layer cannot run. {error}")
+            return Drafter()
+        diagnosis.options["speculative_config"] = config
+        return Drafter(whole, is_optional=True)
+    if checkpoint.has_gdn_layers:
+        diagnosis.note("speculation", "ok", f"off, since {reason}")
+    return Drafter()
+
+
+def choose(
+    diagnosis: Diagnosis,
+    name: str,
+    checkpoint: Checkpoint,
+    release: Release,
+    gpus: Sequence[launch.Capability],
+) -> Drafter:
+    """Once the ranks are chosen. Our choice goes into the diagnosis's options."""
+    if speculation.is_left_to_us(diagnosis.given) and diagnosis.speculation is None:
+        return _by_default(diagnosis, name, checkpoint, release, gpus)
+    chosen = selection.of_options(name, diagnosis.effective)
+    config = selection.speculation_of(diagnosis.effective)
+    if dflash2 := drafter.read(config, chosen.weights):
+        if not release.speculates_in_graphs:
+            raise SetupError(
+                f"DFlash2 needs {V0_35}, and this is {release}. Take --speculation mtp."
+            )
+        drafter.check(config["model"], dflash2, checkpoint)
+        if diagnosis.options.get("speculative_config"):  # ours, which drafts a whole block
+            block = dflash2.config["dflash_config"].get("block_size")
+            drafts = block - 1 if block else config["num_speculative_tokens"]
+            config["num_speculative_tokens"] = drafts
+            diagnosis.options["speculative_config"] = speculation.tuned(config, release)
+        return Drafter(dflash2)
+    if config.get("method") == "dflash" and "speculative_config" in diagnosis.options:
+        raise SetupError(f"{config['model']} is no DFlash2: its config.json has no selector.")
+    return Drafter(checkpoint if chosen.draft else None)
+
+
+def cost(
+    source: Drafter, plan: Plan, checkpoint: Checkpoint, options: Options
+) -> sizing.Drafts | None:
+    """None if it cannot be counted."""
+    config, ranks = selection.speculation_of(options), plan.server.ranks
+    if not config:
+        return sizing.Drafts()
+    count, format = config.get("num_speculative_tokens"), config.get("draft_lm_head_quantization")
+    if not (plan.server.release.speculates_in_graphs and isinstance(count, int)):
+        return None
+    if source.checkpoint is None:
+        held = footprint.DraftFootprint() if config.get("method") == "suffix" else None
+    elif drafter.is_dflash2(source.checkpoint.config):
+        held = footprint.of_drafter(source.checkpoint, ranks)
+    else:
+        layout = Layout(source.checkpoint.declaration, source.checkpoint.headers)
+        held = footprint.of_draft_layer(source.checkpoint, layout, ranks, plan.decoder.is_ours)
+    head = footprint.of_draft_head(checkpoint, plan.model.layout, ranks, format) if format else 0
+    schedule = tuple(map(tuple, config.get("num_speculative_tokens_per_batch_size") or ()))
+    return None if held is None else sizing.Drafts(count, held, head, schedule)
+
+
+def report(diagnosis: Diagnosis, source: Drafter, plan: Plan) -> None:
+    """Once the memory plan has had its say."""
+    config = selection.speculation_of(diagnosis.effective)
+    diagnosis.model["speculation"] = speculation.describe(config)
+    if config or diagnosis.speculation is not None:
+        diagnosis.note("speculation", "ok", speculation.describe(config))
+    if not (config and source.checkpoint):
+        return
+    if drafter.is_dflash2(source.checkpoint.config):
+        refusals.check_target_of_dflash2(plan)
+        own = Plan(Model(source.checkpoint.config, plan.model.layout), plan.server)
+        diagnosis.model["draft_routes"] = table.of_drafter(own)
+    else:
+        diagnosis.model["draft_routes"] = table.of_draft(plan)
+    diagnosis.note("draft routes", "ok", table.describe(diagnosis.model["draft_routes"]))

@@ -1,0 +1,68 @@
+"""What a card's memory is spent on, in order of worth. See docs/design/memory.md."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from inference_patches.serving.doctor import sizing
+from inference_patches.serving.doctor.sizing import Budget, Drafts
+
+LEAST_CONTEXT = 32768  # for which a tight card gives up anything else
+AGENTS_CONTEXT = 100 * 1024
+SMALL_IMAGE_PIXELS = 1 << 21  # a screenshot of 1920 x 1080 keeps its size
+
+
+class Freedom(NamedTuple):
+    """What the user has left to us."""
+
+    image_sizes: list[int]  # the smallest first; none if images are decided
+    speculation: bool
+    head_bytes: int  # of a draft's head that can be left out
+    embedding: bool
+    sequences: bool
+    chunk: bool
+
+
+def _with_images(budget: Budget, sizes: list[int], least: int, ample: int) -> Budget:
+    seeing = replace(budget, image_pixels=sizes[0])
+    plain = replace(budget, image_pixels=sizes[-1], drafts=Drafts(), host_embedding=False)
+    is_affordable = seeing.holds(ample if budget.holds(ample) else least)
+    return seeing if is_affordable or plain.holds(least) else budget
+
+
+def _with_more_sequences(budget: Budget, wanted: int) -> Budget:
+    for count in (count for count in sizing.SEQUENCES if count <= budget.chunk):
+        busier = replace(budget, sequences=count)
+        if busier.has_room_for_its_sequences and busier.holds(wanted):
+            return busier
+    return budget
+
+
+def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
+    """`roomiest` has the drafts, and otherwise the largest cache that the user's choices allow."""
+    whole = asked_context or roomiest.text["max_position_embeddings"]
+    least, ample = asked_context or LEAST_CONTEXT, asked_context or AGENTS_CONTEXT
+    budget = roomiest
+    if free.image_sizes and not budget.image_pixels:
+        budget = _with_images(budget, free.image_sizes, least, ample)
+    if free.speculation and not budget.holds(least):
+        without = replace(roomiest, drafts=Drafts())
+        return best(without, free._replace(speculation=False, head_bytes=0), asked_context)
+
+    wanted = next((tokens for tokens in (whole, ample) if budget.holds(tokens)), least)
+    quicker = replace(budget, drafts=replace(budget.drafts, head_bytes=free.head_bytes))
+    if free.head_bytes and quicker.holds(max(wanted, ample)):
+        budget = quicker
+    if free.sequences:
+        budget = _with_more_sequences(budget, wanted)
+    # These are worth no context at all.
+    comforts = {
+        "image_pixels": free.image_sizes[-1] if free.image_sizes and budget.image_pixels else None,
+        "host_embedding": False if free.embedding else None,
+        "chunk": sizing.CHUNKS[0] if free.chunk else None,
+    }
+    for name, value in comforts.items():
+        if value is not None and (richer := replace(budget, **{name: value})).holds(whole):  # type: ignore[arg-type]
+            budget = richer
+    if free.chunk and budget.prefix_caching and budget.block_tokens > budget.chunk:
+        budget = replace(budget, chunk=sizing.CHUNKS[0])
+    return budget

@@ -1,0 +1,56 @@
+"""A vLLM worker extension, through which a test looks into each rank of its server."""
+
+import psutil
+import torch
+
+
+class Probe:
+    def probe_memory(self):
+        return {
+            "allocated": torch.cuda.memory_allocated(),
+            "reserved": torch.cuda.memory_reserved(),
+            "resident": psutil.Process().memory_info().rss,
+        }
+
+    def probe_graphs(self):
+        """The kind of graph that a decode step gets, for each size of batch."""
+        runner, batches = self.model_runner, range(1, self.scheduler_config.max_num_seqs + 1)
+        if first := getattr(runner, "cudagraph_dispatcher", None):
+            return [
+                first.dispatch(n * first.uniform_decode_query_len, True)[0].name for n in batches
+            ]
+        widest = self.vllm_config.get_decode_cudagraph_query_lens(runner.decode_query_len)
+        return [
+            runner.cudagraph_manager.dispatch(n, n * each, each, 0, each).cg_mode.name
+            for each, most in widest.items()
+            for n in range(1, most + 1)
+        ]
+
+    def probe_record_drafts(self):
+        speculator, self.recorded = self.model_runner.speculator, []
+        propose = speculator.propose
+
+        def recording(*args, **kwargs):
+            drafts = propose(*args, **kwargs)
+            anchor = int(speculator.input_buffers.positions[0])
+            scores = speculator.candidate_sampler.scores[0].amax(dim=1)
+            if kwargs["num_speculative_tokens"]:  # a request's last step drafts nothing
+                self.recorded.append((anchor, drafts[0].tolist(), scores.tolist()))
+            return drafts
+
+        speculator.propose = recording
+
+    def probe_drafts(self):
+        """Of a DFlash2 with one request: each block's position, its drafts, and their scores."""
+        return self.recorded
+
+    def probe_leave_cached_states_stale(self):
+        """Where accepted drafts cross a block's end, vLLM must copy out the state at that end."""
+        self.model_runner.model_state._mamba_ctx.run_fused_postprocess_align = lambda *_: None
+
+    def probe_borrowings(self):
+        target, draft = self.model_runner.model.language_model, self.model_runner.speculator.model
+        return {
+            "shares the embedding": draft.model.embed_tokens is target.model.embed_tokens,
+            "heads": [model.lm_head.packed_format for model in (target, draft)],
+        }
