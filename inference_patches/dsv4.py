@@ -46,7 +46,8 @@ def dsv4_query_rms_norm(x: torch.Tensor, eps: float, *, batch_invariant: bool) -
         values = x.float()
         return (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
     _require_tree_width(x)
-    normed: torch.Tensor = dsv4_rms.norm(x, eps)
+    norm = dsv4_rms.norm if torch.compiler.is_compiling() else dsv4_rms.TransformableNorm.apply
+    normed: torch.Tensor = norm(x, eps)
     return normed
 
 

@@ -11,12 +11,14 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 CONSTRAINTS = ROOT / "constraints" / "vllm-0.19.txt"
 INSTALL_GB, DOWNLOAD_GB = 11, 5
+LINES_OF_A_FAILURE = 40
 
 
 def free_gb(folder: Path) -> float:
@@ -56,10 +58,19 @@ def digest(files: list[Path], names: list[Path]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
-def pip_install(*arguments: str) -> None:
+def pip_install(step: str, *arguments: str) -> None:
+    """Shows only the step. pip's output stays in a file, and its end is shown if it fails."""
     pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--disable-pip-version-check"]
-    if subprocess.call([*pip, "-c", str(CONSTRAINTS), *arguments], cwd=ROOT, stdout=sys.stderr):
-        sys.exit("The install failed: see pip's message above. Running this again resumes it.")
+    log, started = VENV / "install.log", time.monotonic()
+    print(f"{step} ... ", end="", file=sys.stderr, flush=True)
+    with log.open("wb") as output:
+        command = [*pip, "-c", str(CONSTRAINTS), *arguments]
+        status = subprocess.call(command, cwd=ROOT, stdout=output, stderr=output)
+    print("failed" if status else f"{time.monotonic() - started:.0f} s", file=sys.stderr)
+    if status:
+        last_lines = log.read_text(errors="replace").splitlines()[-LINES_OF_A_FAILURE:]
+        cure = f"pip's whole output is in {log}. Running this again resumes the install."
+        sys.exit("\n".join(["", *last_lines, "", cure]))
 
 
 def main(extras: list[str]) -> None:
@@ -76,16 +87,19 @@ def main(extras: list[str]) -> None:
             sys.exit("\n".join(["This machine is not ready:", *(f"- {p}" for p in problems)]))
         print(
             f"Installing vLLM, PyTorch and the kernels into {VENV}: {DOWNLOAD_GB} GB to download, "
-            f"{INSTALL_GB} GB on disk, five to ten minutes. This happens once.",
+            f"{INSTALL_GB} GB on disk, five to ten minutes. This happens once. "
+            f"`tail -f {VENV / 'install.log'}` shows more.",
             file=sys.stderr,
             flush=True,
         )
         subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
     # The build's tools stay in .venv, so that a rebuild compiles only what changed.
     build_tools = ("scikit-build-core", "pybind11", "cmake", "ninja")
-    pip_install("-q", *build_tools, "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12")
-    quiet = ["-q"] if any(VENV.glob("installed-*")) else []
-    pip_install(*quiet, "--no-build-isolation", "-e", f".[{','.join(extras)}]")
+    compiler = "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"
+    pip_install("[1/3] The build's tools", *build_tools, *compiler)
+    pip_install("[2/3] vLLM and PyTorch", "vllm")
+    package = f".[{','.join(extras)}]"
+    pip_install("[3/3] Compiling the kernels", "--no-build-isolation", "-e", package)
     for stamp in stamps:
         stamp.write_text(state)
 

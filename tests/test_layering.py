@@ -16,7 +16,7 @@ LAYERS = [
     {"synthetic", "plan"},
     {"hosts", "dsv4"},
     {"serving"},
-    {"suites"},
+    {"suites", "reporting"},
     {"cli"},
     {"__main__"},
 ]

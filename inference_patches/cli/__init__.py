@@ -11,7 +11,7 @@ from inference_patches import releases
 from inference_patches.errors import SetupError
 
 _WITH_VLLM_ARGUMENTS = {
-    *(("serve", None), ("doctor", None)),
+    *(("serve", None), ("doctor", None), ("report", None)),
     *(("verify", "stream"), ("verify", "range"), ("bench", "token"), ("bench", "round")),
 }
 
@@ -66,9 +66,10 @@ def _parser() -> argparse.ArgumentParser:
         "MODEL's sampled output with the fusions on and off, and speculation with plain "
         "decoding. `verify range` shows how near its activations come to FP16's limit.",
         usage="inference-patches verify [SUITE | {stream,range} MODEL [vLLM arguments]] "
-        "[--vllm RELEASE]",
+        "[--json FILE] [--vllm RELEASE]",
     )
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
+    verify.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     bench = command(
         "bench",
         "Time a suite on the first visible card, beside its baselines. `bench token MODEL` times "
@@ -83,6 +84,19 @@ def _parser() -> argparse.ArgumentParser:
         help="linear, gdn, decode, attention, moe, token, round, context, hc or dsv4",
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
+    report = command(
+        "report",
+        "Run the checks and the main benchmarks, with a MODEL its own too, and write one page to "
+        "share. It holds no path, host name or key, and nothing is sent.",
+        usage="inference-patches report [MODEL [vLLM arguments]] [--output FILE] [--vllm RELEASE]",
+    )
+    report.add_argument(
+        "--output",
+        type=Path,
+        default=Path("inference-patches-report.md"),
+        metavar="FILE",
+        help="the page; its JSON goes beside it. Default: %(default)s",
+    )
     return parser
 
 

@@ -1,12 +1,11 @@
 """`inference-patches bench`."""
 
-import json
 from argparse import Namespace
 
 from tabulate import tabulate
 
 from inference_patches import suites
-from inference_patches.cli import release
+from inference_patches.cli import output, release
 from inference_patches.errors import SetupError
 from inference_patches.runtime import devices, inventory, native
 
@@ -20,8 +19,7 @@ _RELEASE_REASONS = {
 
 def run(options: Namespace) -> int:
     bench = suites.find("bench", options.suite)[options.suite]
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise SetupError(f"--json {options.json} is not a file in an existing folder.")
+    output.require_writable(options.json)
     inventory.choose_cards()
     if not (cards := devices.gpus()):
         raise SetupError("bench times kernels and needs a GPU. `verify` runs without one.")
@@ -35,7 +33,6 @@ def run(options: Namespace) -> int:
     device, kernel_hash = devices.describe(cards[0], options.suite), native.kernel_hash()
     print(f"{options.suite} on {device}, kernels {kernel_hash}\n")
     print(tabulate(report.rows, headers="keys", floatfmt=".2f"), "", *report.notes, sep="\n")
-    if options.json:
-        document = {"suite": options.suite, "device": device, "kernel_hash": kernel_hash}
-        options.json.write_text(json.dumps(document | {"rows": report.rows}, indent=1) + "\n")
+    document = {"suite": options.suite, "device": device, "kernel_hash": kernel_hash}
+    output.write(options.json, document | {"rows": report.rows})
     return 0

@@ -38,7 +38,7 @@ def _as_json(diagnosis: Diagnosis, command: Launch | None) -> str:
         "launch": command
         and {
             "environment": command.environment,
-            "arguments": command.arguments,
+            "arguments": command.shown_arguments(),
             "command": command.shell_line(),
         },
     }

@@ -11,6 +11,7 @@ from inference_patches import releases
 from inference_patches.cli import release
 from inference_patches.cli.doctor import describe
 from inference_patches.errors import SetupError
+from inference_patches.runtime import address
 from inference_patches.serving import arguments, doctor, launch
 from inference_patches.synthetic import demo
 
@@ -23,6 +24,7 @@ _DEMO_NOTICES = {
 
 def _model_and_words(options: Namespace) -> tuple[str, list[str]]:
     line, kind = release.command_line(options), options.demo
+    address.require_free({"host": launch.HOST, **line.options})
     if line.model and kind is None:
         return line.model, line.words
     if line.model or kind not in (None, *_DEMO_NOTICES):
@@ -63,5 +65,5 @@ def run(options: Namespace) -> int:
     os.environ.update(command.environment)
 
     print(f"\nThis amounts to:\n\n  {command.shell_line()}\n")
-    print(f'Once it logs "Application startup complete", try:\n\n  {_curl(command)}\n')
+    print(f'Loading takes minutes. Once it says "Ready.", try:\n\n  {_curl(command)}\n')
     _become(command.program, command.arguments)

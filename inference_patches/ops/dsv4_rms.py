@@ -92,6 +92,7 @@ norm_backward = library.register(
 def _save(ctx: Any, inputs: tuple[torch.Tensor, float], output: torch.Tensor) -> None:
     x, ctx.eps = inputs
     ctx.save_for_backward(x)
+    ctx.save_for_forward(x)
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -102,6 +103,26 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
 
 
 torch.library.register_autograd("inference_patches::dsv4_rms", _backward, setup_context=_save)
+
+
+def _over_a_batch(_: Any, axes: Any, x: torch.Tensor, eps: float) -> tuple[torch.Tensor, int]:
+    return norm(x.movedim(axes[0], 0), eps), 0
+
+
+torch.library.register_vmap("inference_patches::dsv4_rms", _over_a_batch)
+
+
+class TransformableNorm(torch.autograd.Function):
+    """For torch.func and forward mode, which an operator's own formula does not reach."""
+
+    generate_vmap_rule = True
+    forward, setup_context = staticmethod(norm), staticmethod(_save)
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:
+        """The Jacobian is symmetric."""
+        return reference_backward(ctx.saved_tensors[0], tangent, ctx.eps)
 
 
 def _has_readable_tokens(heads: torch.Tensor) -> bool:

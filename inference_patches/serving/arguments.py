@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.releases import Release
+from inference_patches.releases import SECRET_OPTIONS, Release
 from inference_patches.serving import environment
 
 Options = Mapping[str, Any]  # by the parser's names, such as max_model_len, with its types
@@ -88,6 +88,20 @@ def words_of(options: Options) -> list[str]:
         elif not isinstance(value, bool):
             words += map(str, value if isinstance(value, list) else [value])
     return words
+
+
+def secrets(words: Sequence[str]) -> list[str | None]:
+    """For each word that is a secret, or ends in one, its option. Options may be abbreviated."""
+    found, option = [], None
+    for word in words:
+        name, is_joined, _ = word.partition("=")
+        if is_option := word.startswith("-"):
+            typed = name.removeprefix("--").replace("-", "_")
+            option = next(
+                (each for each in SECRET_OPTIONS if typed and each.startswith(typed)), None
+            )
+        found.append(option if is_joined or not is_option else None)
+    return found
 
 
 def attention_backend(options: Options) -> str | None:

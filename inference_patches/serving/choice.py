@@ -8,9 +8,9 @@ from typing import NamedTuple
 from inference_patches import envs, releases
 from inference_patches.checkpoints import audit, drafter, files, selection
 from inference_patches.errors import SetupError
-from inference_patches.plan import Plan, contracts, refusals, table
+from inference_patches.plan import Plan, contracts, refusals, speculation, table
 from inference_patches.releases import V0_19, V0_35, Release
-from inference_patches.serving import arguments, environment, launch, planning, speculation
+from inference_patches.serving import arguments, environment, launch, planning
 from inference_patches.serving.arguments import ArgumentError, CommandLine, Options
 
 # Of a decoder that is more than attention and an MLP, and so may call vLLM's compiled kernels.

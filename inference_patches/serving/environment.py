@@ -22,6 +22,7 @@ from inference_patches.releases import V0_35, Release
 
 _REQUIREMENTS = Path(__file__).with_name(f"vllm-{V0_35.version}.txt")
 _START_UP = "import inference_patches.hosts.vllm.releases.v0_35.old_torch as old; old.fill_in()\n"
+_LINES_OF_A_FAILURE = 10
 _STAMP = "installed"  # written last: a folder without it is begun anew
 
 
@@ -51,14 +52,24 @@ def _install(folder: Path, requirements: Path) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
         if _holds(folder, requirements):
             return
-        print(f"Installing {requirements.stem} into {folder}. This happens once.", file=sys.stderr)
+        print(
+            f"Installing {requirements.stem} into {folder}, once. It takes a minute.",
+            file=sys.stderr,
+        )
         (folder / _STAMP).unlink(missing_ok=True)
         venv.create(folder, clear=True, symlinks=True)
         pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python"), "install"]
         pip += ["--disable-pip-version-check", "--retries=2", "--no-deps", "--no-compile"]
         # pip shares the lock, so that none outlives a killed caller and writes into the next try.
-        if subprocess.call([*pip, "-r", requirements], stdout=2, pass_fds=[lock.fileno()]):
-            raise SetupError(f"pip could not install {requirements.stem}: see its message above.")
+        with (log := folder / "install.log").open("wb") as output:
+            command = [*pip, "-r", str(requirements)]
+            status = subprocess.call(
+                command, stdout=output, stderr=output, pass_fds=[lock.fileno()]
+            )
+        if status:
+            last_lines = log.read_text(errors="replace").splitlines()[-_LINES_OF_A_FAILURE:]
+            print(*last_lines, sep="\n", file=sys.stderr)
+            raise SetupError(f"pip could not install {requirements.stem}: its output is in {log}.")
         _write(folder / _STAMP, requirements.read_text())
 
 

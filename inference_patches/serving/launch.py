@@ -11,12 +11,13 @@ from inference_patches import envs, releases
 from inference_patches.errors import SetupError
 from inference_patches.hosts import vllm as plugin
 from inference_patches.releases import Release
-from inference_patches.runtime import native
+from inference_patches.runtime import address, native
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.serving import arguments, environment
 from inference_patches.serving.arguments import CommandLine, Options
 
 Capability = tuple[int, int]
+HOST = "127.0.0.1"  # vLLM's own default is every interface
 SILENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 # Without these, vLLM's ranks meet on the machine's public interface.
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -29,16 +30,24 @@ class Launch:
     arguments: list[str]
     options: Options  # what the arguments amount to
 
+    def shown_arguments(self) -> list[str]:
+        """With no secret. An option that lacks its value makes vLLM stop, not serve unguarded."""
+        pairs = zip(self.arguments, arguments.secrets(self.arguments), strict=True)
+        kept = [(word, secret) for word, secret in pairs if word.startswith("-") or not secret]
+        return [word.partition("=")[0] if secret else word for word, secret in kept]
+
     def shell_line(self) -> str:
+        """A secret stands as a variable, such as API_KEY, which the shell insists on."""
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         program = "vllm" if shutil.which("vllm") == self.program else self.program
-        return " ".join([*settings, shlex.join([program, "serve", *self.arguments])])
+        words = [*settings, shlex.quote(program), "serve"]
+        for word, secret in zip(self.arguments, arguments.secrets(self.arguments), strict=True):
+            option = word.partition("=")[0] + "=" if word.startswith("-") else ""
+            words.append(f'{option}"${{{secret.upper()}:?}}"' if secret else shlex.quote(word))
+        return " ".join(words)
 
     def url(self) -> str:
-        host, port = str(self.options["host"]), self.options.get("port", 8000)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        scheme = "https" if self.options.get("ssl_certfile") else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        return address.url(self.options)
 
 
 def vllm_program(release: Release) -> str:
@@ -111,7 +120,7 @@ def _defaults(model: str, gpus: Sequence[Capability], given: Options) -> dict[st
     base_name = os.path.basename(os.path.abspath(model))
     if os.path.isdir(model) and base_name != model:
         defaults["served_model_name"] = [model, base_name]
-    defaults |= {"host": "127.0.0.1", "dtype": "float16", "max_model_len": "auto"}
+    defaults |= {"host": HOST, "dtype": "float16", "max_model_len": "auto"}
     if gpus and VOLTA not in gpus:
         defaults["gdn_prefill_backend"] = "triton"  # Hopper's default needs nvcc
         if routes().attention and not arguments.attention_backend(given):

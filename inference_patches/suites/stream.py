@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.serving import speculation
+from inference_patches.plan import speculation
 from inference_patches.serving.arguments import CommandLine
 from inference_patches.suites.support import owner
 

@@ -29,7 +29,7 @@ def start(request, tmp_path_factory):
         if request.param == "gpu":
             environment = served.as_v100s(ranks, scratch / "caches")
         else:
-            command.append("--enforce-eager")
+            command += ["--enforce-eager", "--skip-mm-profiling"]
             environment = newer_host.CARDLESS | {"VLLM_SERVER_DEV_MODE": "1"}
         return Server(command, environment | dict(flags), scratch / "log")
 

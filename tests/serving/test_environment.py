@@ -42,7 +42,8 @@ def test_of_several_at_once_one_installs_and_all_can_use_it(requirements, tmp_pa
     processes = [start(tmp_path / "env", requirements) for _ in range(3)]
     said = [process.communicate()[1] for process in processes]
     assert [process.returncode for process in processes] == [0] * 3 and works(tmp_path / "env")
-    assert sum("Successfully installed host-1" in each for each in said) == 1
+    assert sum("Installing host-1" in each for each in said) == 1
+    assert "Successfully installed host-1" in (tmp_path / "env/install.log").read_text()
 
 
 def test_a_killed_set_up_is_begun_anew(requirements, tmp_path):

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches import envs
 from inference_patches.hosts.vllm import machine, patches, report
-from inference_patches.hosts.vllm.patches import api, config_file, loopback
+from inference_patches.hosts.vllm.patches import api, children, config_file, loopback
 from inference_patches.hosts.vllm.planning import plan_of
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import refusals
@@ -91,6 +91,7 @@ def install(routes: envs.Routes) -> None:
     vllm.envs.environment_variables["INFERENCE_PATCHES_BUILD"] = lambda: build
 
     loopback.confine_rendezvous()
+    children.end_with_their_parent()
     config_file.install()
     api.install()
     _register(routes)

@@ -24,6 +24,10 @@ class _Refused(Exception):
     pass
 
 
+class Broken(str):
+    """The reason of links that should work, and failed."""
+
+
 def _on_every_rank(group: dist.ProcessGroup, step: Callable[[], Any]) -> list[Any]:
     """Every rank's result. If the step fails on one, all raise the same reason."""
     outcome: tuple[Any, str | None]
@@ -73,13 +77,16 @@ def connect(group: dist.ProcessGroup, device: torch.device) -> PeerChannel | str
         cards = _on_every_rank(group, lambda: topology.card(device))
         if reason := next(filter(None, _on_every_rank(group, lambda: topology.refusal(cards))), ""):
             return reason
+    except _Refused as refusal:
+        return f"the driver does not tell of NVLink on {refusal}"
+    try:
         handles = _on_every_rank(group, open_own_end)
         _on_every_rank(group, lambda: opened[0].map_peers(handles))
         _on_every_rank(group, lambda: _try_exchange(opened[0]))
         return opened[0]
     except _Refused as refusal:
         disconnect(group, opened[0] if opened else None)
-        return f"peer memory failed on {refusal}"
+        return Broken(f"peer memory failed on {refusal}")
 
 
 def disconnect(group: dist.ProcessGroup, channel: PeerChannel | None) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from inference_patches import envs
 from inference_patches.checkpoints import companions, files, selection
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.plan import Plan, refusals
+from inference_patches.plan import Plan, refusals, speculation
 from inference_patches.releases import Release
 from inference_patches.runtime import devices, inventory
 from inference_patches.runtime.inventory import Gpu
-from inference_patches.serving import arguments, choice, launch, planning, speculation
+from inference_patches.serving import arguments, choice, launch, planning
 from inference_patches.serving.doctor import drafting, hardware, memory, model, routes, software
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 

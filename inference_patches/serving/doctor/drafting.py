@@ -8,9 +8,9 @@ from inference_patches.checkpoints import audit, drafter, files, footprint, sele
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.errors import SetupError
-from inference_patches.plan import Model, Plan, contracts, refusals, table
+from inference_patches.plan import Model, Plan, contracts, refusals, speculation, table
 from inference_patches.releases import V0_35, Release
-from inference_patches.serving import launch, planning, speculation
+from inference_patches.serving import launch, planning
 from inference_patches.serving.arguments import Options
 from inference_patches.serving.doctor import sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.serving import speculation
+from inference_patches.plan import speculation
 from inference_patches.serving.arguments import CommandLine
 from inference_patches.suites.support import owner
 from inference_patches.suites.support.timing import Report
@@ -68,6 +68,8 @@ def _mean_speed(row: dict[str, Any]) -> float:
 
 def _choices(line: CommandLine) -> dict[str, list[str]]:
     is_chosen = any(word.startswith("--speculation=") for word in line.words)
+    if "--speculation=off" in line.words and speculation.is_left_to_us(line.options):
+        return {"off": []}
     others = (
         _CHOICES if speculation.is_left_to_us(line.options) and not is_chosen else {"yours": []}
     )

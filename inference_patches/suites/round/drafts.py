@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs, releases
-from inference_patches.serving import speculation
+from inference_patches.plan import speculation
 from inference_patches.serving.arguments import words_of
 from inference_patches.suites.round import turn
 from inference_patches.suites.support import profile, twin

@@ -126,7 +126,8 @@ def _on(checks: Checks, cards: list[torch.device], ranks: int, label: str) -> li
     try:
         found = worst_of_each(run(checks, ranks, cards))
     except NoChannel as reason:
-        return [Check(f"{ranks} {label}", None, f"a server would use no peer memory: {reason}")]
+        passed = False if isinstance(reason.args[0], agreement.Broken) else None
+        return [Check(f"{ranks} {label}", passed, f"a server would use no peer memory: {reason}")]
     return [check._replace(case=f"{ranks} {label}, {check.case}") for check in found]
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from inference_patches import envs, releases
-from inference_patches.serving import launch, speculation
+from inference_patches.plan import speculation
+from inference_patches.serving import launch
 from inference_patches.serving.arguments import CommandLine, words_of
 from inference_patches.suites import baselines
 from inference_patches.suites.support import owner, profile, twin

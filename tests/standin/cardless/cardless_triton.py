@@ -1,5 +1,6 @@
 """Compiles each Triton launch for sm_70, holds it to a V100's shared memory, and interprets it."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -64,6 +65,8 @@ def install():
         return kernel
 
     JITFunction.run, JITFunction.__call__ = run, call_inside_a_kernel
+    builder = interpreter.interpreter_builder  # its check of every sum takes longer than the sum
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     convert = interpreter._implicit_cvt  # it fails at a bool
     interpreter._implicit_cvt = lambda value: convert(int(value) if type(value) is bool else value)
     interpreter._patch_lang = functools.partial(patch_all, interpreter._patch_lang)

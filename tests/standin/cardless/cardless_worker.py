@@ -4,9 +4,14 @@ from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
 from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm.cpu import unpacked
 
 
 class CardlessWorker(gpu_worker.Worker):
+    def load_model(self, *args, **kwargs):
+        super().load_model(*args, **kwargs)
+        unpacked.keep()
+
     def init_device(self):
         self.device, self.localized_resources = torch.device("cpu"), None
         kernel_warmup.qwen_vl_triton_warmup = lambda *_: None  # interpreted, it takes many minutes

@@ -9,10 +9,8 @@ from vllm.utils import cpu_triton_utils
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from inference_patches.formats import packed
 from inference_patches.hosts.vllm import patches
-
-_UNPACKED_BYTES = 1 << 30
+from inference_patches.hosts.vllm.cpu import unpacked
 
 
 def _map_slots(
@@ -50,26 +48,8 @@ def use_references() -> None:
     patches.replace(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight, __name__)
 
 
-def _keep_unpacked_weights() -> None:
-    """Unpacking at every step would hold the chat demo to half a token a second."""
-    unpack = packed.unpack
-    # An entry holds its weight too, so that the address stays that weight's.
-    kept: dict[tuple[int, int], tuple[packed.PackedWeight, torch.Tensor]] = {}
-
-    def unpack_once(weight: packed.PackedWeight) -> torch.Tensor:
-        key = weight.codes.data_ptr(), weight.rows
-        if key in kept:
-            return kept[key][1]
-        matrix = unpack(weight)
-        if sum(other.nbytes for _, other in kept.values()) < _UNPACKED_BYTES:
-            kept[key] = weight, matrix
-        return matrix
-
-    packed.unpack = unpack_once
-
-
 class ReferenceWorker(CPUWorker):
     def init_device(self) -> None:
         use_references()
-        _keep_unpacked_weights()
+        unpacked.keep()
         super().init_device()

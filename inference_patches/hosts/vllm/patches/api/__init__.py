@@ -8,8 +8,6 @@ from typing import Any
 from inference_patches.hosts.vllm import patches
 from inference_patches.hosts.vllm.releases import adapter
 
-_CLOSING_SECONDS = 5
-
 
 def is_this_process() -> bool:
     """Whether it is the API server's. Engines and workers need none of this."""
@@ -66,23 +64,13 @@ def _refuse_numbers_that_are_not_finite() -> None:
         return build(*args, **settings)
 
 
-def _stop_with_streams_open() -> None:
-    """Told to stop, vLLM may wait for ever on a stream whose engine is gone."""
-
-    @patches.wrap(sys.modules[adapter().launcher], "watchdog_loop")
-    def with_a_limit(watch: Any, server: Any, engine: Any) -> Any:
-        draining = engine.vllm_config.shutdown_timeout
-        server.config.timeout_graceful_shutdown = draining + _CLOSING_SECONDS
-        return watch(server, engine)
-
-
 def install() -> None:
     if not is_this_process():
         return
-    from inference_patches.hosts.vllm.patches.api import failures, key
+    from inference_patches.hosts.vllm.patches.api import failures, key, lifetime
 
     patches.replace(adapter().key_check(), "AuthenticationMiddleware", key.KeyCheck, __name__)
     _fit_requests_to_the_template()
     _refuse_numbers_that_are_not_finite()
-    _stop_with_streams_open()
+    lifetime.install()
     failures.install()

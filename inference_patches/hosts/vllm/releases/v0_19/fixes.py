@@ -1,5 +1,6 @@
 """Fixes for faults of vLLM 0.19 that a V100's owner would otherwise run into."""
 
+import logging
 import os
 import re
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from inference_patches.hosts.vllm import patches
+from inference_patches.releases import SECRET_OPTIONS
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
@@ -60,6 +62,17 @@ def allow_expandable_segments() -> None:
         @patches.wrap(CustomAllreduce, "all_reduce")
         def from_a_copy(reduce: Any, *args: Any, **options: Any) -> Any:
             return reduce(*args, **options | {"registered": False})
+
+
+def keep_secrets_out_of_the_log() -> None:
+    """vLLM logs its arguments as they were given."""
+
+    def masking(record: logging.LogRecord) -> bool:
+        if isinstance(record.args, dict):
+            record.args = {k: "***" if k in SECRET_OPTIONS else v for k, v in record.args.items()}
+        return True
+
+    logging.getLogger("vllm.entrypoints.utils").addFilter(masking)
 
 
 def stop_while_starting() -> None:

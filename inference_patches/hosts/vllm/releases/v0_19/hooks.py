@@ -16,6 +16,7 @@ from inference_patches.plan import Cards, Plan
 def register(routes: Routes) -> None:
     fixes.capture_the_largest_batch()
     fixes.stop_while_starting()
+    fixes.keep_secrets_out_of_the_log()
     if api.is_this_process():
         from inference_patches.hosts.vllm.releases.v0_19 import request_schemas
 

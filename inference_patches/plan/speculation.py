@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from inference_patches.errors import SetupError
 from inference_patches.releases import Release
-from inference_patches.serving.arguments import Options
 
+Options = Mapping[str, Any]  # of `vllm serve`
 Config = dict[str, Any]  # empty: off
 
 DEFAULT = "mtp"
@@ -16,6 +17,7 @@ _MTP_DRAFTS, _DFLASH2_DRAFTS, _MOST_DRAFTS = 3, 7, 15
 _DFLASH2 = "incoai/Qwen3.8-27B-DFlash2"
 # Up to here a V100's linears wait for their weights, so a further row costs next to nothing.
 _CHEAP_ROWS = 32
+_SCHEDULE = "num_speculative_tokens_per_batch_size"
 _VLLMS_OPTIONS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 
 
@@ -63,7 +65,7 @@ def tuned(config: Config, release: Release) -> Config:
         return config
     return {
         **config,
-        "num_speculative_tokens_per_batch_size": _schedule(config["num_speculative_tokens"]),
+        _SCHEDULE: _schedule(config["num_speculative_tokens"]),
         "draft_lm_head_quantization": HEAD_FORMAT,
         **({"use_local_argmax_reduction": True} if config["method"] == "mtp" else {}),
     }
@@ -74,5 +76,5 @@ def describe(config: Config) -> str:
         return "off"
     method, drafts = config.get("method"), config.get("num_speculative_tokens")
     name = {"mtp": "MTP", "dflash": "DFlash2"}.get(str(method), method or "a draft model")
-    fewer = ", and fewer as clients grow" * ("num_speculative_tokens_per_batch_size" in config)
+    fewer = ", and fewer as clients grow" * bool(config.get(_SCHEDULE))
     return f"{name} with {drafts} draft{'s' * (drafts != 1)}{fewer}" if drafts else str(name)
