@@ -38,6 +38,11 @@ def _kernel_build(request):
     devices.imitate_v100(parameters.get("device") == AS_V100)
 
 
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "gpus", list)
+
+
 @pytest.fixture(scope="session", params=["cpu", *GPUS])
 def device(request):
     """The references on a CPU and the kernels on a GPU, under the same tests."""

@@ -27,6 +27,17 @@ def both_ways(function, x, gradient):
     return out.detach(), *torch.autograd.grad(out, x, gradient.to(out.dtype))
 
 
+def test_torch_func_gives_autograds_bits_and_a_true_tangent(device):
+    x, weights = rows((2, 3, 4, 512), torch.float32, device)
+    _, expected = both_ways(invariant, x, weights)
+    gradient = torch.func.grad(lambda x, weights: (invariant(x) * weights).sum())
+    assert same_bits(gradient(x, weights), expected)
+    assert same_bits(torch.func.vmap(gradient)(x, weights), expected)
+    exact = torch.func.jvp(partial(oracle.exact, eps=EPS), (x.double(),), (weights.double(),))[1]
+    tangent = torch.func.jvp(invariant, (x,), (weights,))[1]
+    assert ((tangent - exact).abs() <= 1e-5 * exact.abs().amax(dim=-1, keepdim=True)).all()
+
+
 def test_the_mean_pairs_neighbours_not_halves():
     x = torch.tensor([[2.0**24, 1, -(2.0**24), 1]])
     assert fixed_tree_mean_last_dim(x).tolist() == [[0.25]]  # halves would give 0.5

@@ -9,16 +9,17 @@ __device__ __forceinline__ uint4 nans() {
   return {0x7fff7fffu, 0x7fff7fffu, 0x7fff7fffu, 0x7fff7fffu};
 }
 
-// After a poll that did not find `peer`. `since` starts at 0.
+// After a poll that did not find `peer`. `since` starts at 0. A peer that may itself be waiting
+// for another is a further hop away, and gets that much longer, so that the right rank is named.
 __device__ __forceinline__ bool gives_up(const PeerLinks& links, int peer, unsigned polls,
-                                         unsigned long long& since) {
+                                         unsigned long long& since, int hops = 1) {
   constexpr unsigned kPollsPerCheck = 64;
   if (polls % kPollsPerCheck) return false;
   const volatile PeerStatus* const own = links.statuses[links.rank];
   if (own->missing[0] | own->missing[1] | own->missing[2] | own->missing[3]) return true;
   const unsigned long long now = nanoseconds();
   if (since == 0 || now < since) since = now;  // the driver may set this clock back
-  if (now - since < own->patience_ms * 1000000ull) return false;
+  if (now - since < own->patience_ms * (hops * 1000000ull)) return false;
   // Every rank must know, since the one that hands out tokens may have been served in time.
   for (int rank = 0; rank < links.ranks; ++rank) {
     static_cast<volatile PeerStatus*>(links.statuses[rank])->missing[peer] = 1;

@@ -1,7 +1,8 @@
 // total = round(sum of the ranks' x, in rank order), alone or with the stream's norm behind it.
 //
 // A block takes whole tokens, as the norm needs. A thread sends its 16 values to every peer, and
-// then waits for all of theirs at once.
+// then waits for all of theirs at once. On two NVLink pairs it sums with its mate first, and sends
+// only that sum over the slow link.
 #include "common/peer_links.cuh"
 #include "common/stream_norm.cuh"
 #include "sm70/all_reduce.h"
@@ -62,14 +63,44 @@ __device__ __forceinline__ HalfGroup sum_over_ranks(const PeerLinks& links, cons
   return {{total(0), total(1), total(2), total(3)}, {total(4), total(5), total(6), total(7)}};
 }
 
-template <bool kNorms>
+// Both ends get the same bits, since a sum of two has no order.
+__device__ __forceinline__ HalfGroup sum_with(const PeerLinks& links, int peer,
+                                              const PeerGroup& link, const HalfGroup& own,
+                                              int hops) {
+  link.low.send(own.low);
+  link.high.send(own.high);
+  HalfGroup theirs;
+  unsigned long long since = 0;
+#pragma unroll 1
+  for (unsigned polls = 1; !(link.low.poll(theirs.low) & link.high.poll(theirs.high)); ++polls) {
+    if (gives_up(links, peer, polls, since, hops)) return {nans(), nans()};
+  }
+  const auto total = [&](int pair) {
+    const float2 a = to_floats(own.pair(pair)), b = to_floats(theirs.pair(pair));
+    return Fp16::narrow(a.x + b.x, a.y + b.y);
+  };
+  return {{total(0), total(1), total(2), total(3)}, {total(4), total(5), total(6), total(7)}};
+}
+
+__device__ __forceinline__ HalfGroup sum_over_pairs(const AllReduceArgs& args,
+                                                    const HalfGroup& own) {
+  const PeerGroup near(args.links, args.mate), far(args.links, args.counterpart);
+  const HalfGroup of_pair = sum_with(args.links, args.mate, near, own, 1);
+  return sum_with(args.links, args.counterpart, far, of_pair, 2);
+}
+
+template <bool kNorms, bool kPairs = false>
 __device__ __forceinline__ void all_reduce(const AllReduceArgs& args) {
   const bool live = threadIdx.x < args.groups;
 #pragma unroll 1
   for (int token = blockIdx.x; token < args.tokens; token += gridDim.x) {
     const size_t at = size_t(token) * args.groups + threadIdx.x;
     const auto total = [&] {
-      return live ? sum_over_ranks(args.links, HalfGroup::load(args.x, at)) : HalfGroup{};
+      if constexpr (kPairs) {
+        return live ? sum_over_pairs(args, HalfGroup::load(args.x, at)) : HalfGroup{};
+      } else {
+        return live ? sum_over_ranks(args.links, HalfGroup::load(args.x, at)) : HalfGroup{};
+      }
     };
     HalfGroup result;
     if constexpr (kNorms) {
@@ -90,4 +121,14 @@ extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_plai
 extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_normed(
     const __grid_constant__ AllReduceArgs args) {
   all_reduce<true>(args);
+}
+
+extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_plain_pairs(
+    const __grid_constant__ AllReduceArgs args) {
+  all_reduce<false, true>(args);
+}
+
+extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_normed_pairs(
+    const __grid_constant__ AllReduceArgs args) {
+  all_reduce<true, true>(args);
 }

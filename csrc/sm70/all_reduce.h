@@ -10,4 +10,5 @@ struct AllReduceArgs {
   void* out;
   int tokens, groups;
   PeerLinks links;
+  int mate, counterpart;  // on two pairs: this rank's partner, and one of the other pair
 };

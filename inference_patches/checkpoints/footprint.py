@@ -32,6 +32,8 @@ _REPLICATED_IN_A_DRAFTER = re.compile(r"^fc\.|kernel_projection")
 class Footprint:
     text_bytes: int
     embedding_bytes: int  # of those; none if the head shares them
+    step_bytes: int  # of those, that a dense model reads for each token
+    head_bytes: int
     vision_bytes: int
     attention_layers: int
     kv_values: int  # of one token in one layer
@@ -169,7 +171,9 @@ def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
     return Footprint(
         text_bytes,
         embedding_bytes,
-        vision_bytes,
+        step_bytes=text_bytes - embedding_bytes - _rope_table_bytes(text, head),
+        head_bytes=_module_bytes("lm_head", layout, text, ranks) if embedding_bytes else 0,
+        vision_bytes=vision_bytes,
         attention_layers=text["num_hidden_layers"] - gdn_layers,
         kv_values=2 * head * max(1, _kv_heads(text) // ranks),
         gdn_layers=gdn_layers,

@@ -57,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         usage="inference-patches doctor [MODEL] [--gpus NxGB] [--json] [--speculation CHOICE] "
         "[--vllm RELEASE] [vLLM arguments]",
     )
-    doctor.add_argument("--gpus", metavar="NxGB", help="plan for V100s such as 4x16 instead")
+    doctor.add_argument(
+        "--gpus", metavar="NxGB", help="plan for other V100s, such as 4x16, 4x16:pairs or 2x32:pcie"
+    )
     doctor.add_argument("--json", action="store_true", help="print JSON")
     command("kernels", "List the installed sm_70 kernels. Needs no GPU.")
     verify = command(

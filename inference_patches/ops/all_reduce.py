@@ -1,6 +1,7 @@
 """The all-reduce of a decoder's blocks, alone or with the stream's norm in the same launch.
 
-total = round(sum over the ranks of x), summed in FP32 in rank order.
+total = round(sum over the ranks of x), summed in FP32 in rank order. On two NVLink pairs,
+total = round(round(one pair's sum) + round(the other's)).
 """
 
 from collections.abc import Sequence
@@ -12,9 +13,7 @@ from inference_patches.ops import stream_norm
 from inference_patches.ops.stream_norm import MAX_WIDTH, Norm, Normed
 from inference_patches.runtime import devices
 from inference_patches.runtime.ranks.peer_channel import PeerChannel
-
-# Beyond this, bytes count for more than latency, and the channel sends each value twice its size.
-MAX_FAST_TOKENS = 16
+from inference_patches.runtime.ranks.topology import Pair
 
 
 def prepare(device: torch.device) -> None:
@@ -31,15 +30,28 @@ def refusal(x: torch.Tensor) -> str | None:
     return None
 
 
-def reference(addends: Sequence[torch.Tensor]) -> torch.Tensor:
+def reference(addends: Sequence[torch.Tensor], pairs: Sequence[Pair] = ()) -> torch.Tensor:
     """From every rank's x."""
+    if pairs:
+        addends = [reference([addends[rank] for rank in pair]) for pair in pairs]
     return sum(addends[1:], start=addends[0].float()).half()
+
+
+def _partners(channel: PeerChannel) -> Pair | None:
+    """This rank's mate, and the rank that has its place in the other pair."""
+    if not (pairs := channel.wiring.nvlink_pairs):
+        return None
+    own, other = pairs if channel.rank in pairs[0] else pairs[::-1]
+    place = own.index(channel.rank)
+    return own[1 - place], other[place]
 
 
 def _launch(out: torch.Tensor, x: torch.Tensor, norm: object, channel: PeerChannel) -> None:
     if reason := refusal(x):
         raise ValueError(f"all_reduce: {reason}")
-    devices.launch("all_reduce", x.device, devices.aligned(x), norm, out, channel.memory)
+    devices.launch(
+        "all_reduce", x.device, devices.aligned(x), norm, out, channel.memory, _partners(channel)
+    )
 
 
 def reduce_into(out: torch.Tensor, x: torch.Tensor, channel: PeerChannel) -> None:

@@ -20,6 +20,7 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     total_bytes: int
     free_bytes: int
+    island: int = 0  # of imagined cards: NVLink joins those that have the same
 
 
 class Installed(NamedTuple):
@@ -98,12 +99,17 @@ def capabilities() -> list[tuple[int, int]]:
 
 
 def imagined(typed: str) -> list[Gpu]:
-    """From a count and a size, such as 4x16."""
+    """From a count, a size and perhaps the links, such as 4x16 or 4x16:pairs."""
     pattern = r"([1-9]\d?) *[x*\N{MULTIPLICATION SIGN}] *([1-9]\d*) *(?:gi?b?)?"
-    if not (parts := re.fullmatch(pattern, typed.strip().lower())):
-        raise SetupError(f"--gpus takes a count and a size in GB, such as 4x16, not {typed!r}.")
-    total = (int(parts[2]) << 30) - _RESERVED_BYTES
-    return [Gpu("V100", devices.VOLTA, total, total)] * int(parts[1])
+    links = r"(?: *: *(nvlink|pairs|pcie))?"
+    if not (parts := re.fullmatch(pattern + links, typed.strip().lower())):
+        raise SetupError(
+            f"--gpus takes a count and a size in GB, such as 4x16, not {typed!r}. Add :pairs or "
+            ":pcie where NVLink joins only pairs of cards, or none."
+        )
+    count, total = int(parts[1]), (int(parts[2]) << 30) - _RESERVED_BYTES
+    joined = {"pcie": 1, "pairs": 2}.get(parts[3], count)
+    return [Gpu("V100", devices.VOLTA, total, total, at // joined) for at in range(count)]
 
 
 class Driver(NamedTuple):

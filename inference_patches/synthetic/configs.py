@@ -123,7 +123,8 @@ def format_patterns(shape: ModelShape) -> dict[str, list[str]]:
         r".*linear_attn\.(in_proj_qkv|in_proj_z|out_proj)$",
         rf".*layers\.({fp8_layers})\.{mlp}",
     ]
-    return {"fp8": fp8 + [".*lm_head"] * shape.fp8_head, "nvfp4": [f".*{mlp}"]}
+    head = [".*lm_head"]
+    return {"fp8": fp8 + head * shape.fp8_head, "nvfp4": [f".*{mlp}"] + head * shape.nvfp4_head}
 
 
 def format_of(module: str, patterns: dict[str, list[str]]) -> str | None:

@@ -29,6 +29,7 @@ class ModelShape:
     kv_cache_scheme: bool
     mixture: Mixture | None = None
     has_draft_layer: bool = False
+    nvfp4_head: bool = False  # unless it is FP8
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from transformers import AutoTokenizer
 
 from inference_patches.cli import main
 from inference_patches.ops import linear
-from inference_patches.runtime import devices
 from inference_patches.suites import headroom, stream
 from inference_patches.suites import linear as linear_suite
 from inference_patches.suites.support import checks
@@ -20,11 +19,6 @@ from tests.support import agent, served
 from tests.support.checkpoints import OVERFLOW, with_an_overflow
 
 INSTALLED = served.SERVE[-1]
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(devices, "gpus", list)
 
 
 def test_kernels_have_no_stack_and_no_spills_and_listing_them_needs_no_torch():
@@ -39,11 +33,15 @@ def test_kernels_have_no_stack_and_no_spills_and_listing_them_needs_no_torch():
         assert any(row[0].startswith(source.stem) for row in rows)
 
 
-def test_verify_on_a_cpu_says_that_no_kernel_ran(no_gpu, capsys):
-    assert main(["verify"]) == 0
+def test_verify_on_a_cpu_says_that_no_kernel_ran(no_gpu, capsys, tmp_path):
+    assert main(["verify", "--json", str(tmp_path / "checks.json")]) == 0
     printed = capsys.readouterr().out
     assert all(f"{suite}:" in printed for suite in ("linear", "gdn", "attention", "hc", "dsv4"))
     assert " 0 faults" in printed and "no kernel ran" in printed
+    document = json.loads((tmp_path / "checks.json").read_text())
+    assert list(document) == ["kernel_hash", "ok", "summary", "checks"] and document["ok"]
+    for row in document["summary"]:
+        assert row["ok"] == len(re.findall(rf"^  ok +{row['suite']}:", printed, re.M)) > 0
 
 
 @pytest.mark.parametrize("factor", [1.002, 0, torch.nan])

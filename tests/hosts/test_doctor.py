@@ -9,16 +9,16 @@ from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
 from inference_patches.formats.rounding import quantize
-from inference_patches.releases import V0_19
-from inference_patches.runtime import devices, inventory, toolchain
+from inference_patches.runtime import toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
-from inference_patches.runtime.ranks import link_trial, topology
 from inference_patches.serving import doctor
 from tests.support import layouts, newer_host
-from tests.support.checkpoints import altered, small_mistral, with_draft_layer
+from tests.support.checkpoints import altered, small_mistral
+from tests.support.doctor import examine, messages
 from tests.support.published import write_hollow_27b, write_hollow_flash_next
 
 GIB = 2**30
+pytestmark = pytest.mark.usefixtures("no_gpu")
 
 
 @pytest.fixture(scope="module")
@@ -26,22 +26,8 @@ def qwen_27b(tmp_path_factory):
     return write_hollow_27b(tmp_path_factory.mktemp("27b"))
 
 
-@pytest.fixture(autouse=True)
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(devices, "gpus", list)
-
-
-def examine(folder, gpus, typed="", asked=None):
-    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus, asked)
-    return diagnosis, command and command.options
-
-
 def in_fp8(module):
     return {f"{module}.{part}": t for part, t in quantize(torch.randn(1000, 256), "fp8").items()}
-
-
-def messages(diagnosis, status):
-    return " ".join(finding.message for finding in diagnosis.findings if finding.status == status)
 
 
 def test_the_report_ends_with_the_command_and_its_json_holds_the_same(qwen_27b, capsys):
@@ -54,25 +40,6 @@ def test_the_report_ends_with_the_command_and_its_json_holds_the_same(qwen_27b, 
     assert document["model"]["tensor_parallel_sizes"] == [1, 2, 4, 8]
     row = {"kind": "mlp.down_proj", "count": 56, "stored": "NVFP4", "route": "Volta linear"}
     assert row in document["model"]["layers"]
-
-
-@pytest.mark.parametrize(
-    ("cards", "ranks", "least", "most", "images"),
-    [
-        ("2x16", 2, 32768, 100_000, False),
-        ("3x16", 2, 32768, 100_000, False),
-        ("4x16", 4, 200_000, 262144, True),
-        ("1x32", 1, 32768, 100_000, True),
-        ("4x32", 4, 262144, 262144, True),
-    ],
-)
-def test_the_27b_gets_settings_for_its_cards(qwen_27b, cards, ranks, least, most, images):
-    diagnosis, options = examine(qwen_27b, imagined(cards))
-    context = diagnosis.model["context"]
-    assert least <= context <= most and options["tensor_parallel_size"] == ranks
-    assert options["max_model_len"] == ("auto" if context == 262144 else context)
-    assert ("language_model_only" in options) != images
-    assert 4 <= options["max_num_seqs"] <= 64 and options["enable_prefix_caching"]
 
 
 def test_a_model_that_cannot_fit_is_a_fault(qwen_27b):
@@ -125,26 +92,6 @@ def test_the_users_arguments_win_and_are_counted(qwen_27b):
     }
     assert not ours & set(added) and command.arguments[len(added) :] == typed.split()
     assert "may refuse 200,000" in messages(diagnosis, "warning")
-
-
-@pytest.fixture(scope="module")
-def drafting(checkpoint, tmp_path_factory):
-    return with_draft_layer(checkpoint, tmp_path_factory.mktemp("draft") / "model")
-
-
-@pytest.mark.parametrize(
-    "typed", ["-sc.method mtp", "--max-num-batched-tokens 512", "--no-enable-chunked-prefill"]
-)
-def test_prefix_caching_stays_off_where_it_is_unsafe(drafting, typed):
-    assert not examine(drafting, imagined("1x16"), typed, V0_19)[1].get("enable_prefix_caching")
-    assert examine(drafting, imagined("1x16"), typed)[1].get("enable_prefix_caching") is not True
-
-
-def test_a_user_who_pairs_speculation_with_prefix_caching_is_warned(drafting):
-    both = "--enable-prefix-caching"
-    for typed, asked, is_warned in (("", V0_19, False), (both, V0_19, True), (both, None, False)):
-        diagnosis, _ = examine(drafting, imagined("1x16"), f"-sc.method mtp {typed}", asked)
-        assert ("Turn one of the two off" in messages(diagnosis, "warning")) == is_warned
 
 
 @pytest.mark.parametrize(
@@ -246,49 +193,16 @@ def test_older_cards_are_a_fault(checkpoint, capabilities, message):
     assert message in messages(examine(checkpoint, gpus)[0], "fault")
 
 
-@pytest.mark.parametrize("typed", ["4x16", " 4 X 16GB", "4\N{MULTIPLICATION SIGN}16 GiB", "4*16g"])
+@pytest.mark.parametrize(
+    "typed", ["4x16", " 4 X 16GB", "4\N{MULTIPLICATION SIGN}16 GiB", "4*16g", "4x16 : NVLink"]
+)
 def test_cards_as_people_type_them(typed):
     assert imagined(typed) == imagined("4x16") and len(imagined(typed)) == 4
 
 
-@pytest.mark.parametrize("typed", ["4", "0x16", "4x", ""])
+@pytest.mark.parametrize("typed", ["4", "0x16", "4x", "", "4x16:sli"])
 def test_cards_that_cannot_be_read(typed, capsys):
     assert main(["doctor", "--gpus", typed]) == 2 and "such as 4x16" in capsys.readouterr().err
-
-
-NO_P2P, NO_SHM = "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"
-
-
-@pytest.mark.parametrize(
-    ("linked", "hangs_without", "uses_peer_memory"),
-    [
-        (lambda a, b: True, [], True),
-        (lambda a, b: a // 2 == b // 2, [], False),
-        (lambda a, b: False, [], False),
-        (lambda a, b: True, [NO_P2P], False),
-        (lambda a, b: False, [NO_P2P, NO_SHM], False),
-        (lambda a, b: False, ["a cure that we lack"], None),
-    ],
-    ids=["NVLink", "two pairs", "PCIe", "P2P fails", "shared memory fails", "all fails"],
-)
-def test_the_links_decide(monkeypatch, checkpoint, linked, hangs_without, uses_peer_memory):
-    def trial(exchange, cards, environment):
-        return None if set(hangs_without) <= environment.keys() else "did not finish in 60 s"
-
-    monkeypatch.setattr(devices, "gpus", lambda: [torch.device("cuda", i) for i in range(4)])
-    monkeypatch.setattr(inventory, "visible", lambda: imagined("4x16"))
-    monkeypatch.setattr(topology, "card", lambda device: topology.Card("here", device.index))
-    monkeypatch.setattr(topology, "has_nvlink", lambda a, b: linked(a.uuid, b.uuid))
-    monkeypatch.setattr(link_trial, "failure", trial)
-    monkeypatch.setattr(doctor.software, "check_volta_code", lambda *args, **kwargs: None)
-    diagnosis, command = doctor.examine(str(checkpoint))
-    if uses_peer_memory is None:
-        assert command is None and "IOMMU" in messages(diagnosis, "fault")
-        return
-    assert ("--disable-custom-all-reduce" not in command.arguments) == uses_peer_memory
-    assert [name for name in command.environment if "DISABLE" in name] == hangs_without
-    (all_reduce,) = diagnosis.model["routes"]["all-reduce"]
-    assert all_reduce.startswith("peer memory") == uses_peer_memory
 
 
 @pytest.mark.full

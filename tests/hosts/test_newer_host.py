@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from inference_patches.serving.server import Server as Node
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import agent, layouts, mixtures, served
@@ -160,7 +162,7 @@ def test_a_dense_model_speculates_on_our_decoder_and_reuses_a_prefix(checkpoint,
     folder = with_draft_layer(folder, tmp_path / "model")
     caching = ["--enable-prefix-caching", served.COUNT_CACHED]
     caching += ["--max-model-len=4096", "--max-num-batched-tokens=1024"]
-    command = [*SERVE, str(folder), *ARGUMENTS, *served.MTP, *caching]
+    command = [*SERVE, str(folder), *ARGUMENTS, *caching]
     with Server(command, CARDLESS, tmp_path / "log") as server:
         draft, target = sorted(server.wait_until_ready().route_reports(), key=len)
         assert "decoder: 1 fused" in draft and "decoder: 4 fused" in target
@@ -170,13 +172,44 @@ def test_a_dense_model_speculates_on_our_decoder_and_reuses_a_prefix(checkpoint,
 
 
 @pytest.mark.full
-def test_two_pipeline_stages_agree_with_transformers(checkpoint, tmp_path):
-    with Server(
-        [*SERVE, str(checkpoint), "-pp=2", *ARGUMENTS], CARDLESS, tmp_path / "log"
-    ) as server:
-        reports = server.wait_until_ready().route_reports()
-        assert ["decoder: 2 fused" in report for report in reports] == [True] * 2
+@pytest.mark.parametrize("layers", [[2, 2], [1, 1, 2]], ids=len)
+def test_pipeline_stages_agree_with_transformers(checkpoint, tmp_path, layers):
+    command = [*SERVE, str(checkpoint), f"-pp={len(layers)}", *ARGUMENTS]
+    with Server(command, CARDLESS, tmp_path / "log") as server:
+        reports = " ".join(server.wait_until_ready().route_reports())
+        assert sorted(map(int, re.findall(r"decoder: (\d) fused", reports))) == layers
         assert errors_of(server, checkpoint, (7, 70)) <= served.TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("split", ["-tp=2", "-pp=2"])
+def test_two_nodes_on_loopback_agree_with_transformers(checkpoint, tmp_path, split):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = [
+            "--nnodes=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={free.getsockname()[1]}",
+        ]
+    command = [*SERVE, str(checkpoint), split, *ARGUMENTS, *meeting]
+    with (
+        Node([*command, "--node-rank=0"], CARDLESS, tmp_path / "first") as first,
+        Node([*command, "--node-rank=1", "--headless"], CARDLESS, tmp_path / "second") as second,
+    ):
+        assert errors_of(first.wait_until_ready(), checkpoint, (7, 70)) <= served.TOLERANCE
+        fused = f"decoder: {4 if split == '-tp=2' else 2} fused"
+        assert [fused in report for node in (first, second) for report in node.route_reports()] == [
+            True
+        ] * 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["QWEN", "TINY"])
+def test_a_mixture_speculates_by_default(tmp_path, kind):
+    writer.write_checkpoint(tmp_path / "plain", getattr(mixtures, kind))
+    folder = with_draft_layer(tmp_path / "plain", tmp_path / "model")
+    with Server([*SERVE, str(folder), *ARGUMENTS], CARDLESS, tmp_path / "log") as server:
+        assert errors_of(server.wait_until_ready(), folder, (7, 70)) <= served.TOLERANCE
+        assert sum(served.steps_by_accepted_drafts(server)[1:]) > 0
 
 
 @pytest.mark.full

@@ -26,6 +26,7 @@ TEXT = [*SMALL, "--language-model-only"]
 BUSY = [*TEXT, f"--max-num-seqs={soak.CLIENTS + 4}", "--kv-cache-memory-bytes=1500000000"]
 FIRST_HOST = served.needs(V0_19)
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
+PAIRS = {"STANDIN_PAIRS": "1"}
 EXPANDABLE = "expandable_segments:True"
 # Ranks, arguments and environment.
 CASES = {
@@ -33,6 +34,8 @@ CASES = {
     "tp1-unfused": (1, SMALL, served.FUSIONS_OFF),
     "tp4": (4, TEXT, {"PYTORCH_ALLOC_CONF": EXPANDABLE}),
     "tp4-unfused": (4, TEXT, served.FUSIONS_OFF | {"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}),
+    "pairs": (4, TEXT, PAIRS),
+    "pairs-unfused": (4, TEXT, PAIRS | served.FUSIONS_OFF),
     "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
     "busy": (1, BUSY, {}),
     "busy-drafting": (1, BUSY, {}),  # with a draft layer, and so `serve`'s own speculation
@@ -133,7 +136,7 @@ def on(*groups):
     return pytest.mark.parametrize("names", [group.split() for group in groups], ids=groups)
 
 
-@on("no-inductor", "tp1", "one-sequence", "tp4")
+@on("no-inductor", "tp1", "one-sequence", "tp4", "pairs")
 def test_fused_route_agrees_with_transformers(names, ready, oracle):
     (server,), ranks = ready, CASES[names[0]][0]
     reports = server.route_reports()
@@ -146,6 +149,7 @@ def test_fused_route_agrees_with_transformers(names, ready, oracle):
     )
     assert all("decoder: 4 fused" in r for r in reports)
     assert all(("peer memory, with the norm" in r) == (ranks > 1) for r in reports)
+    assert ("host memory joins ranks 0-2" in server.log()) == (names == ["pairs"])
     assert "warmup (T=" not in server.log()
     assert served.worst_distance(server, oracle) <= served.TOLERANCE
 
@@ -226,7 +230,7 @@ def test_2000_requests_with_a_tenth_cancelled(names, ready, checkpoint, scratch)
     assert all(sizes[-1][kind] - sizes[0][kind] <= 16 << 20 for kind in sizes[0])
 
 
-@on("tp1 tp1-unfused", "tp4 tp4-unfused")
+@on("tp1 tp1-unfused", "tp4 tp4-unfused", "pairs pairs-unfused")
 def test_the_fusions_change_no_bit_of_a_sampled_stream(ready):
     assert ready[1].route_reports()[0].count("unfused (its flag is off)") == 3
     with ThreadPoolExecutor() as pool:

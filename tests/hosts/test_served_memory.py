@@ -30,19 +30,20 @@ def logged(server, pattern):
     return float(re.search(pattern, server.log())[1])
 
 
-def test_a_tp2_rank_of_the_27b_model_on_16_gb(tmp_path):
-    writer.write_checkpoint(tmp_path / "model", rank_of_27b(2), device="cuda")
-    assert_serves_as_counted(tmp_path, "1x16", 32768)
+@pytest.mark.parametrize(("ranks", "card"), [(2, "1x16"), (1, "1x32")])
+def test_a_rank_of_the_27b_model_fills_the_context_that_it_is_promised(tmp_path, ranks, card):
+    writer.write_checkpoint(tmp_path / "model", rank_of_27b(ranks, "nvidia"), device="cuda")
+    assert_serves_as_counted(tmp_path, card)
 
 
 @served.needs(V0_35)
 def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
     (tmp_path / "model").mkdir()
     write_hollow_flash_next_rank(tmp_path / "model")
-    assert_serves_as_counted(tmp_path, "1x32", 262144 - 8, is_hollow=True)
+    assert_serves_as_counted(tmp_path, "1x32", is_hollow=True)
 
 
-def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
+def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
     folder, (card,) = tmp_path / "model", imagined(cards)
     diagnosis, _ = doctor.examine(str(folder), imagined=[card], asked=releases.installed())
     counted, arguments = diagnosis.model, [str(folder)]
@@ -53,12 +54,14 @@ def assert_serves_as_counted(tmp_path, cards, prompt_tokens, is_hollow=False):
     spare = max(0, torch.cuda.mem_get_info()[0] - card.total_bytes)
     _ballast = torch.empty(spare, dtype=torch.uint8, device="cuda")
 
-    environment = served.as_v100s(1, tmp_path / "caches") | {
-        "STANDIN_MEMORY": str(card.total_bytes)
-    }
+    environment = (
+        served.as_v100s(1, tmp_path / "caches")
+        | diagnosis.environment
+        | {"STANDIN_MEMORY": str(card.total_bytes)}
+    )
     command = [sys.executable, "-c", SERVE, "serve", served.SERVE[-1], *arguments]
     with Server(command, environment, tmp_path / "log") as server:
-        prompt = random.Random(0).choices(range(50_000), k=prompt_tokens)
+        prompt = random.Random(0).choices(range(50_000), k=counted["context"] - 8)
         server.wait_until_ready()
         request = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}
         reply = server.post("/v1/completions", **request, logprobs=None if is_hollow else 0)

@@ -1,8 +1,11 @@
-"""A server of two ranks that is told to stop leaves nothing behind."""
+"""A server of two ranks that is told to stop, or crashes, leaves nothing behind."""
 
 import os
+import re
 import signal
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -36,30 +39,48 @@ def wait_for(condition, seconds):
     return condition()
 
 
-@pytest.mark.parametrize("phase", ["starting", "serving"])
-@pytest.mark.parametrize("stop", ["SIGTERM", "Ctrl-C"])
-@pytest.mark.parametrize(
-    "host",
-    [
+@pytest.fixture(
+    params=[
         "cpu",
         pytest.param("newer", marks=newer_host.NEEDED),
         pytest.param("gpu", marks=pytest.mark.gpu),
-    ],
+    ]
 )
-def test_no_process_is_left(checkpoint, tmp_path, host, stop, phase):
+def start(request, checkpoint, tmp_path):
     serve, arguments, environment = {
         "cpu": (served.SERVE, [], served.NO_GPU),
         "newer": (newer_host.SERVE, newer_host.ARGUMENTS, newer_host.CARDLESS),
         "gpu": (served.SERVE, ON_A_GPU, served.as_v100s(2, tmp_path / "caches")),
-    }[host]
-    command = [*serve, str(checkpoint), *ARGUMENTS, *arguments]
-    with Server(command, environment, tmp_path / "log") as server:
-        if phase == "starting":
+    }[request.param]
+    command = [*serve, str(checkpoint), *ARGUMENTS, *arguments, f"--api-key={served.KEY}"]
+    # The tests' client takes its key from the variable.
+    return partial(Server, command, environment | {"VLLM_API_KEY": served.KEY}, tmp_path / "log")
+
+
+def begin_a_stream(server):
+    request = {"prompt": [1], "max_tokens": None, "ignore_eos": True}
+    events = server.wait_until_ready().stream("/v1/completions", **request)
+    next(events)
+    return events
+
+
+def shared_memory(server):
+    """The files that its processes have mapped."""
+    maps = (entry.path for member in group_members(server) for entry in member.memory_maps())
+    return {Path(path) for path in maps if path.startswith("/dev/shm/") and Path(path).exists()}
+
+
+@pytest.mark.parametrize("phase", ["spawned", "starting", "serving"])
+@pytest.mark.parametrize("stop", ["SIGTERM", "Ctrl-C"])
+def test_no_process_is_left(start, stop, phase):
+    with start() as server:
+        if phase == "spawned":  # the ranks are grandchildren, and have yet to import anything
+            own = psutil.Process(server.process.pid)
+            assert wait_for(lambda: sum(len(c.children()) for c in own.children()) >= 2, 600)
+        elif phase == "starting":
             assert wait_for(lambda: "world_size=2 rank=1" in server.log(), 600)
         else:
-            request = {"prompt": [1], "max_tokens": None, "ignore_eos": True}
-            events = server.wait_until_ready().stream("/v1/completions", **request)
-            next(events)
+            _stream = begin_a_stream(server)
         assert len(group_members(server)) >= 4  # the API server, the engine and the ranks
 
         if stop == "SIGTERM":
@@ -67,3 +88,22 @@ def test_no_process_is_left(checkpoint, tmp_path, host, stop, phase):
         else:
             os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
         assert wait_for(lambda: not group_members(server), 30), group_members(server)
+        assert phase != "serving" or server.process.wait() == 0  # or a supervisor would restart it
+
+
+@pytest.mark.parametrize("victim", ["Worker", "EngineCore"])
+def test_after_a_crash_the_status_says_so_and_a_restart_answers(start, victim):
+    with start() as server:
+        _stream, files = begin_a_stream(server), shared_memory(server)
+        next(m for m in group_members(server) if f"VLLM::{victim}" in " ".join(m.cmdline())).kill()
+        assert server.process.wait(120) == 1 and "The engine died" in server.log()
+        assert wait_for(lambda: not group_members(server), 30), group_members(server)
+        assert files and not [file for file in files if file.exists()]
+        assert served.KEY not in server.log()
+    if victim == "Worker":
+        with start() as server:
+            begin_a_stream(server)
+            summary = (
+                rf"Ready\.\n.*address +{server.url}/v1\n.*model .*\n.*tokens\n.*speculation +off"
+            )
+            assert re.search(summary, server.log())

@@ -18,7 +18,6 @@ pytestmark = [newer_host.NEEDED, pytest.mark.full]
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
 ARGUMENTS = [*served.SMALL, served.COUNT_CACHED, served.PROBE, "--max-model-len=1024"]
 ARGUMENTS += ["--language-model-only", "--distributed-executor-backend=mp"]
-FEW_BLOCKS = 56  # fewer than four long requests need
 
 
 @pytest.fixture(scope="module", params=["cardless", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -89,7 +88,9 @@ def test_in_the_invariant_mode_it_equals_plain_decoding(
     choice = drafting.SUFFIX if method == "suffix" else [f"--speculation={method}"]
     if method == "dflash2":
         choice[0] += f":{drafting.drafter_of_the_cycle(cycling, tmp_path / 'drafter')}"
-    few = f"--num-gpu-blocks-override={FEW_BLOCKS * (1 + drafts) // 4}"
+        # By default vLLM keeps a drafter's window only where a prompt ended, not an answer.
+        choice.append("--prefix-cache-retention-interval=None")
+    few = f"--num-gpu-blocks-override={10 * (1 + drafts)}"  # fewer than four long requests need
     with start(cycling, *choice, few, ranks=ranks, flags=INVARIANT) as server:
         server.wait_until_ready(), plain.wait_until_ready()
         seen = set()
@@ -127,6 +128,9 @@ def test_dflash2_drafts_as_its_makers_package_does(start, checkpoint, ranks, tmp
         served.probe(server.wait_until_ready(), "record_drafts")
         tokens, _ = served.complete(server, 24, new_tokens=20)  # which passes the window's edge
         recorded = served.probe(server, "drafts")[0]
+        for length in (2, 5):
+            answer(server, drafting.prompt(0, block_tokens(server) + length), 1)
+        assert hits(server) > 0
 
     target, theirs = oracles.load(checkpoint), drafting.makers_drafter(folder)
     selector, outputs, peaks = theirs.candidate_selector, [], []
@@ -186,15 +190,17 @@ def test_sampled_tokens_keep_the_targets_distribution(start, cycling):
 
 class TestTheDefaults:
     @pytest.fixture(scope="class")
-    def folder(self, checkpoint, tmp_path_factory):
+    @staticmethod
+    def folder(checkpoint, tmp_path_factory):
         scratch = tmp_path_factory.mktemp("defaults")
         return with_draft_layer(
             with_an_overflow(checkpoint, scratch / "overflow"), scratch / "model"
         )
 
     @pytest.fixture(scope="class")
-    def server(self, start, folder):
-        arguments = "--no-language-model-only", "--max-num-seqs=20"
+    @staticmethod
+    def server(start, folder):
+        arguments = "--no-language-model-only", "--max-num-seqs=20", "--kv-cache-memory-bytes=300M"
         flags = clients.ENVIRONMENT | {"VLLM_SM70_HOST_EMBEDDING": "1"}
         with start(folder, *arguments, flags=flags) as server:
             yield server.wait_until_ready()

@@ -114,7 +114,13 @@ VALID = {
         **{"readouts": torch.zeros(2, 256), "out": half(2, 256)},
     },
     "stream_norm": {"x": half(2, 32), "norm": stream_norm(2), "out": half(2, 32)},
-    "all_reduce": {"x": half(2, 32), "norm": None, "out": half(2, 32), "peers": None},
+    "all_reduce": {
+        "x": half(2, 32),
+        "norm": None,
+        "out": half(2, 32),
+        "peers": None,
+        "partners": None,
+    },
     "gated_product": {"x": half(2, 32)[:, 16:], "z": half(2, 16), "silu": True, "out": half(2, 16)},
     "rotary.fused": {
         **{"projected": half(2, 512), "norms": (half(64), half(64), 1e-6)},

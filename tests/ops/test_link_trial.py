@@ -5,29 +5,30 @@ import pytest
 import torch
 
 from inference_patches.runtime.ranks import link_trial
+from inference_patches.runtime.ranks.topology import Wiring
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 
 
 def test_an_exchange_that_works():
-    assert link_trial.failure("all-reduce", [CPU, CPU], {}) is None
+    assert link_trial.run("all-reduce", [CPU, CPU], {}).failure is None
 
 
 def test_a_rank_that_fails_ends_the_trial():
-    assert link_trial.failure("all-reduce", [CPU, torch.device("cuda:99")], {}) == "failed"
+    assert link_trial.run("all-reduce", [CPU, torch.device("cuda:99")], {}).failure == "failed"
 
 
 def test_a_hang_ends_at_the_limit_and_leaves_no_process(monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
     monkeypatch.setattr(link_trial, "LIMIT_SECONDS", 1)
     before, started = set(psutil.Process().children()), time.monotonic()
-    failure = link_trial.failure("all-reduce", [CPU, CPU], {"PYTHONPATH": str(tmp_path)})
+    failure = link_trial.run("all-reduce", [CPU, CPU], {"PYTHONPATH": str(tmp_path)}).failure
     assert failure == "did not finish in 1 s" and time.monotonic() - started < 60
     assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.gpu
 def test_on_one_card_peer_memory_works_and_nccl_refuses_a_second_rank():
-    assert link_trial.failure("peer memory", [GPU, GPU], {}) is None
-    assert link_trial.failure("all-reduce", [GPU], {}) is None
-    assert link_trial.failure("all-reduce", [GPU, GPU], {}) == "failed"
+    assert link_trial.run("peer memory", [GPU, GPU], {}) == (None, Wiring.uniform(2))
+    assert link_trial.run("all-reduce", [GPU], {}).failure is None
+    assert link_trial.run("all-reduce", [GPU, GPU], {}).failure == "failed"

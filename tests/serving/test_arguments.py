@@ -101,7 +101,8 @@ def test_what_we_plan_and_print_is_what_stock_vllm_reads(release, drafting, tmp_
         assert line.model == drafting and line.options == {n: MEANINGS[n][2] for n in names}
 
         diagnosis, command = doctor.examine(line.model, line.words, imagined("4x16"), release)
-        printed = shlex.split(command.shell_line())
+        assert "k.1" not in command.shell_line() + str(command.shown_arguments())
+        printed = shlex.split(command.shell_line().replace("${API_KEY:?}", "k.1"))
         print(json.dumps(printed[printed.index("serve") :]), file=stock.stdin, flush=True)
         read = json.loads(next(out for out in stock.stdout if out.startswith("READ"))[5:])
         assert read["model_tag"] == drafting

@@ -1,8 +1,11 @@
 import os
 import shlex
+import socket
+import subprocess
 
 import pytest
 
+from inference_patches.cli import main
 from inference_patches.errors import SetupError
 from inference_patches.releases import V0_19
 from inference_patches.runtime import inventory
@@ -113,3 +116,21 @@ def test_cuda_and_vllm_both_get_the_cards_meant(monkeypatch, cards, typed, setti
 def test_a_uuid_of_no_card_or_of_two_is_named(monkeypatch, typed):
     with pytest.raises(SetupError, match=f"names {typed}, which is not one card"):
         choose_cards(monkeypatch, MIXED, typed)
+
+
+@pytest.mark.parametrize("typed", ["--api-key s3cret", "--api_k=s3cret", "--api-key s3cret s3cret"])
+def test_the_printed_line_takes_a_key_from_the_shell_and_does_not_run_without(typed):
+    command = compose("model", *typed.split(), "--port", "9000")
+    assert "s3cret" not in command.shell_line() + str(command.shown_arguments())
+    echo = ["sh", "-c", "echo " + command.shell_line().partition(" serve ")[2]]
+    assert subprocess.run(echo, env={}, capture_output=True).returncode != 0
+    filled = subprocess.check_output(echo, env={"API_KEY": "s3cret"}, text=True)
+    assert filled.split() == command.arguments
+
+
+def test_a_port_in_use_is_one_message_before_any_check(capsys):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:  # as vLLM listens
+        port = taken.getsockname()[1]
+        assert main(["serve", "./model", f"--port={port}"]) == 2
+    out, err = capsys.readouterr()
+    assert not out and err.startswith(f"inference-patches: Port {port} is in use.")

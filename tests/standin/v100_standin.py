@@ -3,6 +3,7 @@
 vLLM, torch and Triton then choose what they would on Volta. It shows code paths, never speed.
 With STANDIN_AMPERE=1, for a vLLM that has no Volta code, vLLM alone sees capability 8.0 instead.
 With STANDIN_OWN_BUILD=1, our kernels keep the card's own tensor-core instruction and grids.
+With STANDIN_PAIRS=1, four ranks are two NVLink pairs that reach each other through host memory.
 """
 
 import functools
@@ -11,6 +12,7 @@ import os
 import torch
 
 from inference_patches.runtime import devices
+from inference_patches.runtime.ranks import topology
 from inference_patches.suites.baselines.volta_triton import generate_for_volta
 
 SMS = 80
@@ -123,6 +125,8 @@ def register():
         generate_for_volta()
         devices.imitate_v100("STANDIN_OWN_BUILD" not in os.environ)
         _disguise_for_vllm_and_torch(platform)
+    if "STANDIN_PAIRS" in os.environ:
+        topology.wiring = lambda cards: topology.Wiring.in_pairs(len(cards), topology.Link.HOST)
     if "STANDIN_MEMORY" in os.environ:
         report_a_small_card()
         _log_peak_memory()

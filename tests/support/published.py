@@ -10,15 +10,18 @@ from inference_patches.synthetic import configs, shapes, writer
 from inference_patches.synthetic.tokenizer import write_tokenizer
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_FORMATS = {"unsloth": {"fp8_head": True}, "nvidia": {"nvfp4_head": True, "nvfp4_layers": 64}}
 _FILES = 31
 _DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
 
 
-def rank_of_27b(ranks):
-    """A TP1 model with one rank's share."""
+def rank_of_27b(ranks, publisher):
+    """A TP1 model with one rank's share, in the formats of that publisher's NVFP4 checkpoint."""
     split = ("mlp", "query_heads", "kv_heads", "gdn_key_heads", "gdn_value_heads", "vocabulary")
     sizes = {name: getattr(shapes.RANK_TWIN, name) * 4 // ranks for name in split}
-    return dataclasses.replace(shapes.RANK_TWIN, **sizes, fp8_head=True)
+    return dataclasses.replace(
+        shapes.RANK_TWIN, **sizes, **_FORMATS[publisher], has_draft_layer=True
+    )
 
 
 def _headers(module, format, rows, columns):
@@ -33,8 +36,13 @@ def _headers(module, format, rows, columns):
     return {f"{module}.{part}": header for part, header in parts.items()}
 
 
-def write_hollow_27b(folder):
-    return _write_hollow(folder, rank_of_27b(1))
+def write_hollow_27b(folder, publisher="unsloth"):
+    _write_hollow(folder, rank_of_27b(1, publisher))
+    images = json.loads((file := folder / "preprocessor_config.json").read_text())
+    file.write_text(
+        json.dumps(images | {"size": {"shortest_edge": 65536, "longest_edge": 1 << 24}})
+    )
+    return folder
 
 
 def write_hollow_flash_next(folder):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import signal
 import time
@@ -10,12 +11,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pynvml
 import torch
 import torch.distributed as dist
 
 from inference_patches.errors import PeerError
-from inference_patches.ops import all_reduce, hc, sum2
+from inference_patches.ops import all_reduce, all_reduce_race, hc, sum2
 from inference_patches.runtime.ranks import agreement, topology
+from inference_patches.runtime.ranks.topology import Link
 from inference_patches.suites.decode import ranks
 from inference_patches.suites.hc import trials
 from inference_patches.suites.support import timing
@@ -125,11 +128,11 @@ def _group(rank, ranks, folder):
     yield dist.group.WORLD
 
 
-def rank_one_is_killed(rank, folder):
+def rank_one_is_killed(rank, folder, wiring):
     device = torch.device("cuda:0")
     torch.cuda.set_device(device)
     with _group(rank, 2, folder) as group:
-        channel = agreement.connect(group, device)
+        channel = agreement.connect(group, device, wiring)
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(2)
@@ -142,39 +145,79 @@ def rank_one_is_killed(rank, folder):
         Path(folder, "outcome").write_text(json.dumps(outcome))
 
 
+def race_against_waits(team):
+    """Returns the largest step that stays ours against a slow rival, and against an idle one."""
+    (channel,) = team.channels
+    rivals = lambda _: torch.cuda._sleep(10**8), lambda _: None
+    with mock.patch.multiple(all_reduce_race, _CALLS=2, _ROUNDS=1):
+        heats = [all_reduce_race.run(dist.group.WORLD, channel, rival, 5120) for rival in rivals]
+    return list(map(all_reduce_race.fast_tokens, heats)), heats
+
+
+def _mock_driver(
+    nvlink=lambda a, b: True, writes=True, machine=lambda rank: 0, loses=(), fails=None
+):
+    return SimpleNamespace(**locals())
+
+
+def _in_pairs(a, b):
+    return a // 2 == b // 2
+
+
 MACHINES = {
-    "full NVLink": {},
-    "two linked pairs": {"linked": lambda a, b: a.uuid // 2 == b.uuid // 2},
-    "PCIe only": {"linked": lambda a, b: False},
-    "two machines": {"machine": lambda rank: rank // 2},
-    "no memory on one rank": {"fails": ("_open", 3)},
-    "writes lost on one rank": {"fails": ("_try_exchange", 2)},
+    "full NVLink": _mock_driver(),
+    "two linked pairs": _mock_driver(_in_pairs),
+    "two pairs, and one link loses writes": _mock_driver(_in_pairs, loses=[(1, 3)]),
+    "NVLink loses writes": _mock_driver(loses=[(2, 3)]),
+    "no peer access": _mock_driver(lambda a, b: False, writes=False),
+    "two machines": _mock_driver(machine=lambda rank: rank // 2),
+    "no memory on one rank": _mock_driver(fails=3),
 }
 
 
+def _connect_on(machine, group):
+    """The real agreement and host file, with the cards and the channel mocked."""
+    rank, channels = group.rank(), []
+
+    def open_end(device, own, wiring, host):
+        if rank == machine.fails:
+            raise RuntimeError("the cause")
+        channel = mock.Mock(rank=own, wiring=wiring, host=None)
+        channel.memory.handle.return_value = bytes([rank])
+        channel.map_peers.side_effect = lambda handles: setattr(channel, "cards", b"".join(handles))
+        channel.close.side_effect = lambda wait_for_peers: wait_for_peers()
+        assert bool(host) == bool(wiring.joined_by(Link.HOST))
+        if host:
+            with host.opened() as file:
+                channel.host = mmap.mmap(file, 0)
+            channel.host[own] = 1
+        channels.append(channel)
+        return channel
+
+    def try_exchange(channel, seconds):
+        assert not channel.host or channel.host[:4] == bytes([1] * 4)
+        for pair in channel.wiring.joined_by(Link.NVLINK) + channel.wiring.joined_by(Link.PCIE):
+            if tuple(channel.cards[end] for end in pair) in machine.loses and channel.rank in pair:
+                raise RuntimeError("lost")
+
+    def offers(a, b, capability):
+        is_nvlink = capability == pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+        return machine.nvlink(a.uuid, b.uuid) if is_nvlink else machine.writes
+
+    card = topology.Card(machine.machine(rank), rank)
+    with (
+        mock.patch.multiple(topology, card=lambda _: card, _driver_offers=offers),
+        mock.patch.multiple(agreement, _open=open_end, _try_exchange=try_exchange),
+    ):
+        outcome = agreement.connect(group, torch.device("cpu"))
+    assert all(channel.close.called != (channel is outcome) for channel in channels)
+    if isinstance(outcome, str):
+        return outcome
+    return str(outcome.wiring) + "; pairs first" * bool(outcome.wiring.nvlink_pairs)
+
+
 def agree_on_mock_machines(rank, folder):
-    """The real agreement over gloo, with the cards and the channel mocked."""
-    outcomes = {}
     with _group(rank, 4, folder) as group:
-        for name, machine in MACHINES.items():
-            channel = mock.Mock(**{"memory.handle.return_value": bytes([rank])})
-            steps = {
-                "_open": mock.Mock(return_value=channel),
-                "_try_exchange": mock.Mock(return_value=None),
-            }
-            step, failing_rank = machine.get("fails", (None, None))
-            if rank == failing_rank:
-                steps[step].side_effect = RuntimeError("the cause")
-            channel.map_peers.return_value = None
-            channel.close.side_effect = lambda wait_for_peers: wait_for_peers()
-            card = topology.Card(machine.get("machine", lambda rank: 0)(rank), rank)
-            linked = machine.get("linked", lambda a, b: True)
-            with (
-                mock.patch.multiple(topology, card=mock.Mock(return_value=card), has_nvlink=linked),
-                mock.patch.multiple(agreement, **steps),
-            ):
-                outcome = agreement.connect(group, torch.device("cpu"))
-            leaked = steps["_open"].called and step != "_open" and not channel.close.called
-            outcomes[name] = "channel" if outcome is channel else outcome + " LEAKED" * leaked
+        outcomes = {name: _connect_on(machine, group) for name, machine in MACHINES.items()}
     dist.destroy_process_group()  # gloo's threads may abort a process that exits under them
     Path(folder, str(rank)).write_text(json.dumps(outcomes))

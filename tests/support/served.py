@@ -84,8 +84,9 @@ class Server(server.Server):
         super().wait_until_ready()
         if not self.is_checked and (reports := self.route_reports()):
             taken = {" | ".join(report.split(" | ")[1:-1]) for report in reports}
-            if "-pp=2" in self.command:  # each stage reports its own layers
-                assert counted(*taken) == counted(*self._planned())
+            if any(word.startswith("-pp=") for word in self.command):  # each has its own layers
+                stages = (" | ".join(report.split(" | ")[1:-1]) for report in reports)
+                assert counted(*stages) == counted(*self._planned())
             else:
                 assert taken == set(self._planned())
             self.is_checked = True

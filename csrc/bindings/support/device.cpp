@@ -1,9 +1,11 @@
 #include "bindings/support/device.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <map>
 #include <stdexcept>
+#include <system_error>
 
 #include "bindings/support/binding.h"
 
@@ -108,6 +110,20 @@ std::shared_ptr<void> Device::map(const IpcHandle& handle) const {
   void* address;
   DRIVER("cuIpcOpenMemHandle_v2", &address, handle, kEnablePeerAccess);
   return {address, releaser("cuIpcCloseMemHandle", context_)};
+}
+
+std::shared_ptr<void> Device::pin(int file, size_t bytes) const {
+  constexpr unsigned kForKernels = 3;  // CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
+  void* const address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (address == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  const std::shared_ptr<void> mapping(address, [bytes](void* start) { munmap(start, bytes); });
+  const CurrentContext current(context_);
+  DRIVER("cuMemHostRegister_v2", address, bytes, kForKernels);
+  const std::shared_ptr<void> registered(
+      address,
+      [mapping, unpin = releaser("cuMemHostUnregister", context_)](void* start) { unpin(start); });
+  if (pinned(address) != address) throw std::runtime_error("kernels see host memory elsewhere");
+  return registered;
 }
 
 void* Device::pinned(void* host_address) const {

@@ -38,6 +38,8 @@ class Device {
   std::shared_ptr<void> allocate(size_t bytes) const;
   IpcHandle share(void* allocation) const;
   std::shared_ptr<void> map(const IpcHandle& handle) const;
+  // Maps a file that is held in memory, and pins it at one address for the host and for kernels.
+  std::shared_ptr<void> pin(int file, size_t bytes) const;
   // Where kernels reach this address of pinned host memory. Fails for any other memory.
   void* pinned(void* host_address) const;
 

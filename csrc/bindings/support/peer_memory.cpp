@@ -4,7 +4,8 @@
 
 #include "bindings/support/device.h"
 
-struct PeerMemory::Region {
+// Aligned so that in host memory, where they follow each other, each starts on a whole line.
+struct alignas(128) PeerMemory::Region {
   // The lanes' cells follow each other, and only the last lane is longer than kPeerCells.
   static constexpr int kCells = int(Lane::kAllReduce) * kPeerCells + kAllReduceCells;
   Mailbox inboxes[kMaxRanks - 1][kCells];
@@ -27,24 +28,37 @@ PeerMemory::Region* PeerMemory::region(int rank) const {
   return static_cast<Region*>(regions_[rank].get());
 }
 
-void PeerMemory::connect(int peer, std::shared_ptr<void> memory) {
+PeerMemory::Region* PeerMemory::hosted(int rank) const {
+  return static_cast<Region*>(host_.get()) + rank;
+}
+
+PeerStatus& PeerMemory::status(int rank) const {
+  return (host_ ? hosted(rank) : region(rank))->status;
+}
+
+void PeerMemory::require_peer(int peer) const {
   if (peer < 0 || peer >= ranks_ || peer == rank_)
     throw py::value_error("peer must be another rank");
+}
+
+void PeerMemory::connect(int peer, std::shared_ptr<void> memory) {
+  require_peer(peer);
   regions_[peer] = std::move(memory);
 }
 
 PeerLinks PeerMemory::links(Lane lane, int tensor_device) const {
   if (tensor_device != device_) throw py::value_error("tensors must be on the channel's device");
   const int first_cell = int(lane) * kPeerCells;
-  const auto inbox = [&](int receiver, int sender) -> Mailbox* {
-    return region(receiver)->inboxes[sender - (sender > receiver)] + first_cell;
-  };
   PeerLinks links{{}, {}, region(rank_)->generations[first_cell], {}, rank_, ranks_};
   for (int peer = 0; peer < ranks_; ++peer) {
-    links.statuses[peer] = &region(peer)->status;
+    links.statuses[peer] = &status(peer);
     if (peer == rank_) continue;
+    const auto inbox = [&](int receiver, int sender) -> Mailbox* {
+      Region* const home = is_hosted_[peer] ? hosted(receiver) : region(receiver);
+      return home->inboxes[sender - (sender > receiver)] + first_cell;
+    };
     links.inboxes[peer] = inbox(rank_, peer);
-    const bool echoes = region(peer) == region(rank_);
+    const bool echoes = regions_[peer] == regions_[rank_];
     links.outboxes[peer] = echoes ? links.inboxes[peer] : inbox(peer, rank_);
   }
   return links;
@@ -53,6 +67,8 @@ PeerLinks PeerMemory::links(Lane lane, int tensor_device) const {
 void PeerMemory::define(py::module_& module) {
   py::class_<PeerMemory>(module, "PeerMemory")
       .def(py::init<int, int, int>())
+      .def_property_readonly_static("region_bytes",
+                                    [](const py::object&) { return sizeof(Region); })
       // Address and size in bytes, by name.
       .def("parts",
            [](const PeerMemory& self) {
@@ -61,8 +77,8 @@ void PeerMemory::define(py::module_& module) {
              return std::map<std::string, std::pair<uintptr_t, size_t>>{
                  {"all", span(own)},
                  {"generations", span(own.generations)},
-                 {"missing", span(own.status.missing)},
-                 {"patience_ms", span(own.status.patience_ms)}};
+                 {"missing", span(self.status(self.rank_).missing)},
+                 {"patience_ms", span(self.status(self.rank_).patience_ms)}};
            })
       .def("handle",
            [](const PeerMemory& self) {
@@ -76,6 +92,13 @@ void PeerMemory::define(py::module_& module) {
              std::memcpy(&handle, bytes.data(), sizeof(handle));
              self.connect(peer, Device::at(self.device_).map(handle));
            })
+      // `file` has a cleared region for each rank.
+      .def("map_host",
+           [](PeerMemory& self, int file, const std::vector<int>& peers) {
+             for (const int peer : peers) self.require_peer(peer);
+             self.host_ = Device::at(self.device_).pin(file, self.ranks_ * sizeof(Region));
+             for (const int peer : peers) self.is_hosted_[peer] = true;
+           })
       // For a peer in this process. With itself as the peer, a rank receives what it sends.
       .def("attach",
            [](PeerMemory& self, int peer, const PeerMemory& other) {
@@ -85,6 +108,7 @@ void PeerMemory::define(py::module_& module) {
            })
       .def("release", [](PeerMemory& self, int rank) {
         if (rank >= 0 && rank < self.ranks_) self.regions_[rank].reset();
+        if (rank == self.rank_) self.host_.reset();
       });
 }
 

@@ -21,6 +21,7 @@ class PeerMemory {
 
   // Raises unless every peer is connected and `tensor_device` is the channel's.
   PeerLinks links(Lane lane, int tensor_device) const;
+  void require_peer(int peer) const;
 
   static void define(py::module_& module);
 
@@ -28,8 +29,13 @@ class PeerMemory {
   struct Region;
 
   Region* region(int rank) const;
+  Region* hosted(int rank) const;
+  PeerStatus& status(int rank) const;
   void connect(int peer, std::shared_ptr<void> memory);
 
   int device_, rank_, ranks_, cohabitants_ = 1;
   std::shared_ptr<void> regions_[kMaxRanks];
+  // A second region of every rank, for the links whose cards cannot write to each other.
+  std::shared_ptr<void> host_;
+  bool is_hosted_[kMaxRanks] = {};
 };

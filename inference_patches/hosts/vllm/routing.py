@@ -54,7 +54,7 @@ def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan
     if plan.uses_peer_memory:
         if flags.in_fp16:
             all_reduce.prepare(device)
-        plan = plan.knowing({"peer memory": peer_guard.connect()})
+        plan = plan.knowing({"peer memory": peer_guard.connect(plan.model.text["hidden_size"])})
     if flags.linear:
         from inference_patches.hosts.vllm.layers.experts import block
 

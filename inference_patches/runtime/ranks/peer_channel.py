@@ -3,6 +3,8 @@
 docs/design/peer-channel.md describes the protocol.
 """
 
+import contextlib
+import ctypes
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from types import SimpleNamespace
@@ -11,12 +13,17 @@ import torch
 
 from inference_patches.errors import PeerError
 from inference_patches.runtime import native
+from inference_patches.runtime.ranks import host_file
+from inference_patches.runtime.ranks.host_file import HostFile
+from inference_patches.runtime.ranks.topology import Link, Wiring
 
 MAX_RANKS = native.limit("ranks")
 CELLS = native.limit("peer_cells")  # 16-byte units that one launch can swap with each peer
 WARM_UP_SECONDS, SERVING_SECONDS = 300, 10
 # Every start takes its counters through the wrap, so a fault there could not hide for days.
 FIRST_GENERATION = -8
+# Beyond this, bytes count for more than latency, and the channel sends each value twice its size.
+MOST_FAST_TOKENS = 64
 
 
 def size_refusal(ranks: int) -> str | None:
@@ -25,16 +32,31 @@ def size_refusal(ranks: int) -> str | None:
     return None
 
 
+def host_memory(wiring: Wiring) -> contextlib.AbstractContextManager[HostFile | None]:
+    """For the ranks' ends to be opened in, if a link needs it."""
+    if not wiring.joined_by(Link.HOST):
+        return contextlib.nullcontext()
+    return host_file.created(wiring.ranks * native.bindings().PeerMemory.region_bytes)
+
+
 class PeerChannel:
     """All ranks must make the same calls in the same order, each lane's on one stream."""
 
-    def __init__(self, device: torch.device, rank: int, ranks: int) -> None:
-        self.device, self.rank, self.ranks = device, rank, ranks
-        self.memory = native.bindings().PeerMemory(device.index, rank, ranks)
+    def __init__(
+        self, device: torch.device, rank: int, wiring: Wiring, host: HostFile | None = None
+    ) -> None:
+        self.device, self.rank, self.ranks, self.wiring = device, rank, wiring.ranks, wiring
+        self.fast_tokens = MOST_FAST_TOKENS  # larger steps are left to the host's all-reduce
+        self.shares_a_card = False  # with another rank's process
+        self.memory = native.bindings().PeerMemory(device.index, rank, self.ranks)
+        self._is_hosted = host is not None
+        if host:
+            with host.opened() as file:
+                self.memory.map_host(file, self.peers(Link.HOST))
         self.bytes = len(self._part("all").zero_())
         self.generations().fill_(FIRST_GENERATION)
         self.set_patience(WARM_UP_SECONDS)
-        self._missing = self._part("missing")
+        self._missing = self._status("missing")
         with torch.inference_mode(False):
             self._missing_on_host = torch.zeros_like(self._missing, device="cpu", pin_memory=True)
         self._side_stream = torch.cuda.Stream(device)
@@ -45,20 +67,30 @@ class PeerChannel:
         layout = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=self.device)
 
+    def _status(self, name: str) -> torch.Tensor:
+        """Every rank must be able to mark it, so with one link in host memory it lies there."""
+        if not self._is_hosted:
+            return self._part(name)
+        address, size = self.memory.parts()[name]
+        return torch.frombuffer((ctypes.c_byte * size).from_address(address), dtype=torch.uint8)
+
     def generations(self) -> torch.Tensor:
         return self._part("generations").view(torch.int32)
 
     def set_patience(self, seconds: float) -> None:
         """How long a kernel waits for a peer. Graphs that are already captured follow it too."""
-        self._part("patience_ms").view(torch.int32).fill_(round(1000 * seconds))
+        torch.cuda.synchronize(self.device)
+        self._status("patience_ms").view(torch.int32).fill_(round(1000 * seconds))
         torch.cuda.synchronize(self.device)
 
-    def peers(self) -> list[int]:
-        return [rank for rank in range(self.ranks) if rank != self.rank]
+    def peers(self, *links: Link) -> list[int]:
+        """All, or those that these links reach."""
+        others = (rank for rank in range(self.ranks) if rank != self.rank)
+        return [peer for peer in others if not links or self.wiring.link(self.rank, peer) in links]
 
     def map_peers(self, handles: Sequence[bytes]) -> None:
         """Connect to other processes, given each rank's `memory.handle()`."""
-        for peer in self.peers():
+        for peer in self.peers(Link.NVLINK, Link.PCIE):
             self.memory.map(peer, handles[peer])
 
     def attach_peers(self, channels: Sequence["PeerChannel"]) -> None:
@@ -81,7 +113,8 @@ class PeerChannel:
 
     def fence(self) -> Callable[[], None]:
         """A call that waits for the work queued so far, and raises if its results are void."""
-        self._missing_on_host.copy_(self._missing, non_blocking=True)
+        if not self._is_hosted:
+            self._missing_on_host.copy_(self._missing, non_blocking=True)
         done = torch.cuda.Event()
         done.record()
 
@@ -92,7 +125,7 @@ class PeerChannel:
                 while not futures.wait([finished], timeout=1).done:
                     self.check()
                 finished.result()
-            self._raise_if(self._missing_on_host)
+            self._raise_if(self._missing if self._is_hosted else self._missing_on_host)
 
         return wait
 

@@ -6,21 +6,33 @@ from collections.abc import Sequence
 from inference_patches import envs
 from inference_patches.checkpoints import companions, files, selection
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.plan import Plan, refusals, speculation
+from inference_patches.plan import Cards, Plan, refusals, speculation
 from inference_patches.releases import Release
 from inference_patches.runtime import devices, inventory
 from inference_patches.runtime.inventory import Gpu
-from inference_patches.serving import arguments, choice, launch, planning
-from inference_patches.serving.doctor import drafting, hardware, memory, model, routes, software
+from inference_patches.runtime.ranks.topology import Wiring
+from inference_patches.serving import choice, launch, planning
+from inference_patches.serving.doctor import (
+    drafting,
+    hardware,
+    links,
+    memory,
+    model,
+    routes,
+    software,
+    speed,
+)
 from inference_patches.serving.doctor.diagnosis import Diagnosis
+from inference_patches.serving.doctor.sizing import Budget
 
 
-def _check_links(diagnosis: Diagnosis) -> dict[str, str | None]:
-    """Returns what the plan must know of them."""
-    cards = devices.gpus()[: diagnosis.effective.get("tensor_parallel_size")]
-    if len(cards) < 2 or diagnosis.faults() or arguments.spans_machines(diagnosis.given):
-        return {}
-    return {"peer memory": hardware.check_links(diagnosis, cards)}
+def _estimate_speed(
+    diagnosis: Diagnosis, plan: Plan, budget: Budget, wiring: Wiring | str | None
+) -> None:
+    is_counted = plan.server.cards is Cards.VOLTA and plan.decoder.is_ours
+    if is_counted and not budget.text.get("num_experts") and not diagnosis.faults():
+        taken = wiring if isinstance(wiring, Wiring) and plan.all_reduce.is_ours else None
+        speed.estimate(diagnosis, budget, taken)
 
 
 def _examine_model(
@@ -46,16 +58,22 @@ def _examine_model(
     drafter = drafting.choose(diagnosis, name, checkpoint, release, capabilities)
     model.choose_qwen_settings(diagnosis, checkpoint, release)
     plan = planning.plan_of(release, checkpoint, diagnosis.effective, capabilities)
+    budget = None
     if gpus:
-        memory.check(diagnosis, checkpoint, layout, plan, drafter, gpus[:ranks], is_imagined)
+        budget = memory.check(
+            diagnosis, checkpoint, layout, plan, drafter, gpus[:ranks], is_imagined
+        )
     if envs.HOST_EMBEDDING.name in diagnosis.environment:
         flags = dataclasses.replace(plan.server.flags, host_embedding=True)
         plan = Plan(plan.model, dataclasses.replace(plan.server, flags=flags))
-    if not is_imagined:
-        plan = plan.knowing(_check_links(diagnosis))
+    wiring = links.check(diagnosis, gpus if is_imagined else ())
+    if isinstance(wiring, str):
+        plan = plan.knowing({"peer memory": wiring})
     with diagnosis.checking("routes"):
         routes.check(diagnosis, plan, checkpoint, selection.of_options(name, diagnosis.effective))
         drafting.report(diagnosis, drafter, plan)
+    if budget:
+        _estimate_speed(diagnosis, plan, budget, wiring)
     return plan.model.has_hyper_connections
 
 
@@ -121,8 +139,7 @@ def examine(
         else:
             if name and release:
                 _note_unreadable(diagnosis, name)
-            if not imagined:
-                _check_links(diagnosis)
+            links.check(diagnosis, imagined)
     if not (name and release) or diagnosis.faults():
         return diagnosis, None
     settings = launch.variables(capabilities, has_hyper_connections, diagnosis.given)

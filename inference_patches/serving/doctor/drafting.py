@@ -42,6 +42,7 @@ def _objection(checkpoint: Checkpoint, release: Release, given: Options) -> str 
         "the checkpoint has no draft layer": not audit.has_draft_layer(checkpoint),
         f"a round is slow on {release}": not release.speculates_in_graphs,
         "the model runs in pipeline stages": given.get("pipeline_parallel_size", 1) > 1,
+        "the ranks are on several machines": given.get("nnodes", 1) > 1,
         "a step has too few tokens": 0
         < (given.get("max_num_batched_tokens") or 0)
         < _FEWEST_TOKENS,

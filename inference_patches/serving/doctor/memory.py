@@ -136,13 +136,9 @@ def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> st
     )
 
 
-def _report_gains(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
-    """Each costs precision, images or speed, so it is the user's to take."""
-    changes = {
-        "--kv-cache-dtype fp8_e4m3": dataclasses.replace(budget, kv_itemsize=1),
-        "--language-model-only": dataclasses.replace(budget, image_pixels=0),
-        "--speculation off": dataclasses.replace(budget, drafts=sizing.Drafts()),
-    }
+def _report_gains(
+    budget: sizing.Budget, diagnosis: Diagnosis, changes: dict[str, sizing.Budget]
+) -> None:
     gains = {option: other.context - budget.context for option, other in changes.items()}
     if gains := {option: gain for option, gain in gains.items() if gain > 0}:
         diagnosis.model["context_gains"] = gains
@@ -177,7 +173,6 @@ def _report(budget: sizing.Budget, diagnosis: Diagnosis, cure: Callable[[], str]
     else:
         message = f"{budget.context:,} tokens fit, and {budget.sequences} sequences can run at once"
         diagnosis.note("context", "ok", message)
-    _report_gains(budget, diagnosis)
 
 
 def _check_host_memory(diagnosis: Diagnosis, budget: sizing.Budget) -> None:
@@ -243,13 +238,16 @@ def check(
     drafter: drafting.Drafter,
     gpus: Sequence[Gpu],
     is_imagined: bool,
-) -> None:
+) -> sizing.Budget | None:
+    """Returns the plan, unless it is left to vLLM."""
     given = diagnosis.given
-    is_known = footprint.is_known(checkpoint) and plan.server.stages == 1
+    # Each machine would count for itself, and their settings must agree.
+    is_known = footprint.is_known(checkpoint) and plan.server.stages == given.get("nnodes", 1) == 1
     drafts = drafting.cost(drafter, plan, checkpoint, diagnosis.effective) if is_known else None
     if drafts is None:
         _utilization(diagnosis, gpus)
-        return _leave_it_to_vllm(diagnosis, None)
+        _leave_it_to_vllm(diagnosis, None)
+        return None
     budget = dataclasses.replace(
         _roomiest(diagnosis, checkpoint, layout, plan, gpus), drafts=drafts
     )
@@ -257,7 +255,8 @@ def check(
     sizes = _image_sizes(checkpoint, diagnosis) if has_images else []
     if any(map(given.get, _UNCOUNTED_OPTIONS)):
         estimate = dataclasses.replace(budget, image_pixels=max(sizes, default=0))
-        return _leave_it_to_vllm(diagnosis, estimate if drafter.is_optional else None)
+        _leave_it_to_vllm(diagnosis, estimate if drafter.is_optional else None)
+        return None
 
     free = spending.Freedom(
         sizes,
@@ -280,3 +279,7 @@ def check(
         _follow_images(budget, diagnosis, sizes)
     _check_host_memory(diagnosis, budget)
     _report(budget, diagnosis, lambda: _cure(roomiest, checkpoint, layout))
+    _report_gains(
+        budget, diagnosis, spending.alternatives(roomiest, free, _asked_context(diagnosis))
+    )
+    return budget

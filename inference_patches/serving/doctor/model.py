@@ -1,5 +1,6 @@
 """The checkpoint: its files, how it splits, and the settings that its family needs."""
 
+import math
 from collections.abc import Sequence
 
 from inference_patches.checkpoints import audit, companions, selection
@@ -33,6 +34,17 @@ def check_files(
     return loaded
 
 
+def _note_idle_cards(diagnosis: Diagnosis, cards: int, ranks: int) -> None:
+    stages = cards // math.gcd(cards, ranks)
+    diagnosis.note(
+        "idle cards",
+        "warning",
+        f"{cards - ranks} of {cards} would stay idle, and could serve another model. With "
+        f"`-pp {stages}` all run this one, as {stages} pipeline stages: that holds more context, "
+        "but a token is slower and there is no speculation.",
+    )
+
+
 def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, cards: int) -> None:
     given, sizes = diagnosis.given, working_sizes(checkpoint.config, layout)
     ranks, listed = planning.ranks(checkpoint, layout, given, cards), ", ".join(map(str, sizes))
@@ -50,6 +62,9 @@ def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, c
     if ranks not in sizes:
         raise SetupError(f"The model does not split {ranks} ways. These do: {listed}.")
     diagnosis.note("ranks", "ok", f"TP{ranks}; the sizes that work are {listed}")
+    is_our_choice = not given.keys() & {"tensor_parallel_size", "pipeline_parallel_size", "nnodes"}
+    if is_our_choice and cards > needed == ranks:
+        _note_idle_cards(diagnosis, cards, ranks)
     if not splits_vision(checkpoint.config, layout, ranks):
         diagnosis.options["mm_encoder_tp_mode"] = "data"
 

@@ -22,6 +22,10 @@ class Freedom(NamedTuple):
     chunk: bool
 
 
+def _without_drafts(budget: Budget, free: Freedom) -> tuple[Budget, Freedom]:
+    return replace(budget, drafts=Drafts()), free._replace(speculation=False, head_bytes=0)
+
+
 def _with_images(budget: Budget, sizes: list[int], least: int, ample: int) -> Budget:
     seeing = replace(budget, image_pixels=sizes[0])
     plain = replace(budget, image_pixels=sizes[-1], drafts=Drafts(), host_embedding=False)
@@ -37,6 +41,16 @@ def _with_more_sequences(budget: Budget, wanted: int) -> Budget:
     return budget
 
 
+def alternatives(roomiest: Budget, free: Freedom, asked_context: int) -> dict[str, Budget]:
+    """By the option that gives it. Each costs precision, images or speed, so it is the user's."""
+    changed = {
+        "--kv-cache-dtype fp8_e4m3": (replace(roomiest, kv_itemsize=1), free),
+        "--language-model-only": (replace(roomiest, image_pixels=0), free._replace(image_sizes=[])),
+        "--speculation off": _without_drafts(roomiest, free),
+    }
+    return {option: best(*start, asked_context) for option, start in changed.items()}
+
+
 def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
     """`roomiest` has the drafts, and otherwise the largest cache that the user's choices allow."""
     whole = asked_context or roomiest.text["max_position_embeddings"]
@@ -45,8 +59,7 @@ def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
     if free.image_sizes and not budget.image_pixels:
         budget = _with_images(budget, free.image_sizes, least, ample)
     if free.speculation and not budget.holds(least):
-        without = replace(roomiest, drafts=Drafts())
-        return best(without, free._replace(speculation=False, head_bytes=0), asked_context)
+        return best(*_without_drafts(roomiest, free), asked_context)
 
     wanted = next((tokens for tokens in (whole, ample) if budget.holds(tokens)), least)
     quicker = replace(budget, drafts=replace(budget.drafts, head_bytes=free.head_bytes))

@@ -12,7 +12,7 @@ from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.checks import Check, same_bits
 
 # Tokens and width. In turn, so that each launch finds another's values in the cells.
-SIZES = ((1, HIDDEN), (16, HIDDEN), (3, 272), (40, 8192))
+SIZES = ((1, HIDDEN), (16, HIDDEN), (3, 272), (64, 8192))
 _DRAWS = 8
 
 
@@ -21,6 +21,7 @@ class Case:
 
     def __init__(self, team: teams.Team, tokens: int, width: int) -> None:
         x, self.norm = norm_sample(tokens, width, team.device)
+        self.pairs = team.channels[0].wiring.nvlink_pairs
         self.addends = x.repeat(team.ranks, 1, 1)
         self.results = [[torch.empty_like(x), *stream_norm.allocate(x)] for _ in team.channels]
         self.calls = []
@@ -38,7 +39,7 @@ class Case:
                 result.fill_(torch.nan)
 
     def check(self, case: str) -> Check:
-        total = all_reduce.reference(list(self.addends))
+        total = all_reduce.reference(list(self.addends), self.pairs)
         expected = [total, *stream_norm.stream_norm(total, self.norm)]
         found = [result for results in self.results for result in results]
         return same_bits(case, found, expected * len(self.results))

@@ -16,10 +16,11 @@ from inference_patches.ops import (
     rotary,
     stream_norm,
 )
-from inference_patches.runtime.ranks.peer_channel import MAX_RANKS, PeerChannel
+from inference_patches.runtime.ranks.peer_channel import MAX_RANKS
+from inference_patches.runtime.ranks.topology import Link, Wiring
 from inference_patches.suites.decode import samples
 from inference_patches.suites.linear import LAYERS
-from inference_patches.suites.support import timing
+from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.weights import random_stored
 
 _SMALL = 3_000_000  # as a size of weights: the most copies take turns
@@ -62,30 +63,36 @@ def _rotary_call(device: torch.device, fused: bool) -> timing.Call:
     return partial(rotary.apply_into, out, *inputs, fused)
 
 
-def _all_reduce_call(channel: PeerChannel, fused: bool) -> timing.Call:
-    x, norm = samples.norm_sample(1, samples.HIDDEN, channel.device)
-    out, total = stream_norm.Normed(*stream_norm.allocate(x)), torch.empty_like(x)
+def _all_reduce_row(case: str, tokens: int, link: Link, device: torch.device) -> dict[str, Any]:
+    def make_call(fused: bool) -> timing.Call:
+        x, norm = samples.norm_sample(tokens, samples.HIDDEN, device)
+        out, total = stream_norm.Normed(*stream_norm.allocate(x)), torch.empty_like(x)
 
-    def unfused() -> None:
-        all_reduce.reduce_into(total, x, channel)
-        stream_norm.norm_into(out, total, norm)
+        def unfused() -> None:
+            all_reduce.reduce_into(total, x, channel)
+            stream_norm.norm_into(out, total, norm)
 
-    return partial(all_reduce.reduce_and_norm_into, out, x, norm, channel) if fused else unfused
+        return partial(all_reduce.reduce_and_norm_into, out, x, norm, channel) if fused else unfused
+
+    with teams.echoing(device, Wiring.uniform(MAX_RANKS, link)) as channel:
+        return _row(case, make_call, _SMALL)
 
 
 def bench(device: torch.device) -> timing.Report:
     samples.prepare(device)
     all_reduce.prepare(device)
-    channel = PeerChannel(device, 0, MAX_RANKS)
-    channel.attach_peers([channel] * MAX_RANKS)
     rows = [
         _linear_row("norm + qkvz + b/a", "qkvz", device),
         _linear_row("norm + qkv", "qkv", device),
         _linear_row("norm + gate_up + SiLU", "gate_up", device),
         _row("convolution + recurrence + norm", partial(_gdn_call, device), _SMALL),
         _row("Q/K norm + RoPE + write", partial(_rotary_call, device), _SMALL),
-        _row("all-reduce + norm", partial(_all_reduce_call, channel), _SMALL),
+        _all_reduce_row("all-reduce + norm", 1, Link.NVLINK, device),
+        _all_reduce_row("all-reduce + norm M=8", 8, Link.NVLINK, device),
+        _all_reduce_row("all-reduce + norm, host memory", 1, Link.HOST, device),
     ]
-    channel.close()
-    note = "The all-reduce's rank receives its own values, so no NVLink latency is in it."
+    note = (
+        "The all-reduce's rank receives its own values, so no NVLink latency is in it. In host "
+        "memory they cross the PCIe bus both ways."
+    )
     return timing.Report(rows, [note])

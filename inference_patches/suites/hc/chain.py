@@ -10,7 +10,7 @@ import torch
 from inference_patches.errors import SetupError
 from inference_patches.ops import hc, read_floor
 from inference_patches.runtime import devices
-from inference_patches.runtime.ranks.peer_channel import PeerChannel
+from inference_patches.runtime.ranks.topology import Wiring
 from inference_patches.suites import baselines
 from inference_patches.suites.hc.samples import random_inputs, random_weights
 from inference_patches.suites.support import teams, timing
@@ -74,12 +74,8 @@ def time_one_rank(team: teams.Team, modules: int = MODULES) -> float:
 
 def _one_share_us(chain: Chain, ranks: int) -> float:
     """Every launch of one rank, which receives its own values in place of its peers'."""
-    channel = PeerChannel(chain.device, 0, ranks)
-    channel.attach_peers([channel] * ranks)
-    try:
+    with teams.echoing(chain.device, Wiring.uniform(ranks)) as channel:
         return _microseconds(chain.step(1, partial(hc.mix, channel=channel)))
-    finally:
-        channel.close()
 
 
 def bench(device: torch.device) -> timing.Report:

@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from inference_patches.runtime import devices
 from inference_patches.runtime.ranks import agreement
-from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel
+from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel, host_memory
+from inference_patches.runtime.ranks.topology import Wiring
 from inference_patches.suites.support.checks import Check
 
 Result = TypeVar("Result")
@@ -56,8 +57,19 @@ class Team:
 
 
 @contextlib.contextmanager
-def _streams(device: torch.device, ranks: int) -> Iterator[list[PeerChannel]]:
-    channels = [PeerChannel(device, rank, ranks) for rank in range(ranks)]
+def echoing(device: torch.device, wiring: Wiring) -> Iterator[PeerChannel]:
+    """One rank, which receives its own values in place of each peer's."""
+    with host_memory(wiring) as host:
+        channel = PeerChannel(device, 0, wiring, host)
+    channel.attach_peers([channel] * wiring.ranks)
+    yield channel
+    channel.close()
+
+
+@contextlib.contextmanager
+def _streams(device: torch.device, wiring: Wiring) -> Iterator[list[PeerChannel]]:
+    with host_memory(wiring) as host:
+        channels = [PeerChannel(device, rank, wiring, host) for rank in range(wiring.ranks)]
     for channel in channels:
         channel.attach_peers(channels)
     yield channels
@@ -67,14 +79,17 @@ def _streams(device: torch.device, ranks: int) -> Iterator[list[PeerChannel]]:
 
 @contextlib.contextmanager
 def _process(
-    device: torch.device, rank: int, ranks: int, folder: Path
+    device: torch.device, rank: int, ranks: int, folder: Path, wiring: Wiring | None
 ) -> Iterator[list[PeerChannel]]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     group: Any = dist.group.WORLD
-    channel = agreement.connect(group, device)
+    channel = agreement.connect(group, device, wiring)
     if isinstance(channel, str):
         raise NoChannel(channel)
+    if channel.wiring.has_broken_nvlink:
+        agreement.disconnect(group, channel)
+        raise NoChannel(agreement.Broken(f"NVLink is reported, and fails: {channel.wiring}"))
     yield [channel]
     agreement.disconnect(group, channel)
     dist.destroy_process_group()
@@ -87,12 +102,16 @@ def _child(
     ranks: int,
     seed: int,
     folder: Path,
+    wiring: Wiring | None,
 ) -> None:
     # Streams that share one of the default 8 hardware queues would wait for each other.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     device = cards[index]
     torch.cuda.set_device(device)
-    opening = _streams(device, ranks) if len(cards) == 1 else _process(device, index, ranks, folder)
+    if len(cards) == 1:
+        opening = _streams(device, wiring or Wiring.uniform(ranks))
+    else:
+        opening = _process(device, index, ranks, folder, wiring)
     try:
         with opening as channels:
             for channel in channels:
@@ -104,11 +123,17 @@ def _child(
 
 
 def run(
-    program: Callable[[Team], Result], ranks: int, cards: Sequence[torch.device]
+    program: Callable[[Team], Result],
+    ranks: int,
+    cards: Sequence[torch.device],
+    wiring: Wiring | None = None,
 ) -> list[Result]:
-    """A process on each of `cards`, and its result. Given one card, the ranks are its streams."""
+    """A process on each of `cards`, and its result. Given one card, the ranks are its streams.
+
+    `wiring` stands in for the real one.
+    """
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
-        arguments = program, cards, ranks, int(torch.randint(2**31, ())), Path(scratch)
+        arguments = program, cards, ranks, int(torch.randint(2**31, ())), Path(scratch), wiring
         torch.multiprocessing.spawn(_child, arguments, nprocs=len(cards))
         results = [pickle.loads(Path(scratch, str(at)).read_bytes()) for at in range(len(cards))]
     if isinstance(results[0], NoChannel):
@@ -127,7 +152,7 @@ def _on(checks: Checks, cards: list[torch.device], ranks: int, label: str) -> li
         found = worst_of_each(run(checks, ranks, cards))
     except NoChannel as reason:
         passed = False if isinstance(reason.args[0], agreement.Broken) else None
-        return [Check(f"{ranks} {label}", passed, f"a server would use no peer memory: {reason}")]
+        return [Check(f"{ranks} {label}", passed, f"not checked, since {reason}")]
     return [check._replace(case=f"{ranks} {label}, {check.case}") for check in found]
 
 

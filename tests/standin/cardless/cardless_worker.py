@@ -1,3 +1,5 @@
+import sys
+
 import torch
 from vllm.model_executor.warmup import kernel_warmup
 from vllm.utils.mem_utils import MemorySnapshot
@@ -7,10 +9,19 @@ from inference_patches.hosts.vllm import machine
 from inference_patches.hosts.vllm.cpu import unpacked
 
 
+def use_dflash2s_kernels():
+    """On a CPU it would take torch's operators in their place."""
+    if module := sys.modules.get("vllm.model_executor.models.qwen3_dflash2"):
+        convolve, score = module.dflash2_grouped_conv_impl, module.dflash2_score_edges_impl
+        module._grouped_conv = lambda *given: convolve(*given[:4], given[5])
+        module._score_edges = lambda *given: score(*given[:6])
+
+
 class CardlessWorker(gpu_worker.Worker):
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
         unpacked.keep()
+        use_dflash2s_kernels()
 
     def init_device(self):
         self.device, self.localized_resources = torch.device("cpu"), None

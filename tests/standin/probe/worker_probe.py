@@ -46,7 +46,8 @@ class Probe:
 
     def probe_leave_cached_states_stale(self):
         """Where accepted drafts cross a block's end, vLLM must copy out the state at that end."""
-        self.model_runner.model_state._mamba_ctx.run_fused_postprocess_align = lambda *_: None
+        context = type(self.model_runner.model_state._mamba_ctx)
+        context.run_fused_postprocess_align = lambda *args, **kwargs: None
 
     def probe_borrowings(self):
         target, draft = self.model_runner.model.language_model, self.model_runner.speculator.model

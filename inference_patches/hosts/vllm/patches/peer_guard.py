@@ -5,20 +5,44 @@ from typing import Any
 import torch
 from vllm.distributed import get_tp_group
 
-from inference_patches.hosts.vllm import patches
+from inference_patches import envs
+from inference_patches.formats.packed import GROUP
+from inference_patches.hosts.vllm import logger, patches
 from inference_patches.hosts.vllm.patches import step_outputs
+from inference_patches.ops import all_reduce_race
+from inference_patches.ops.stream_norm import MAX_WIDTH
 from inference_patches.runtime.ranks import agreement
 from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel
 
 _outcomes: dict[Any, PeerChannel | str] = {}  # by process group: a draft model shares its target's
 
 
-def connect() -> str | None:
+def _open(hidden: int) -> PeerChannel | str:
+    """Until it returns, the group's all-reduce is vLLM's own."""
+    ranks = get_tp_group()
+    channel = agreement.connect(ranks.cpu_group, torch.device("cuda", torch.cuda.current_device()))
+    if isinstance(channel, str):
+        return channel
+    findings = [str(channel.wiring)]
+    # The invariant mode's bits must not depend on a timing, and ranks on one card take turns.
+    if not (envs.BATCH_INVARIANT.is_on() or channel.shares_a_card):
+        width = min(hidden, MAX_WIDTH) // GROUP * GROUP
+        heats = all_reduce_race.run(ranks.cpu_group, channel, ranks.all_reduce, width)
+        channel.fast_tokens = all_reduce_race.fast_tokens(heats)
+        findings += [all_reduce_race.describe(heats), f"ours up to {channel.fast_tokens} tokens"]
+    if channel.rank == 0:
+        logger.info("Links | %s", " | ".join(findings))
+    if channel.fast_tokens:
+        return channel
+    agreement.disconnect(ranks.cpu_group, channel)
+    return "vLLM's all-reduce is faster on these links"
+
+
+def connect(hidden: int) -> str | None:
     """Returns why the tensor-parallel ranks have no channel, if they have none. All must ask."""
     group = get_tp_group().cpu_group
     if group not in _outcomes:
-        device = torch.device("cuda", torch.cuda.current_device())
-        _outcomes[group] = agreement.connect(group, device)
+        _outcomes[group] = _open(hidden)
     return outcome if isinstance(outcome := _outcomes[group], str) else None
 
 

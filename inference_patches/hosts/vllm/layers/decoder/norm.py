@@ -14,8 +14,7 @@ from inference_patches.ops.stream_norm import Norm, Normed
 def _reduce_and_norm(x: torch.Tensor, fused: bool, *fields: Any) -> Normed:
     """The channel is looked up here, as a cached graph must also serve a start that has none."""
     channel = peer_guard.open_channel()
-    is_worthwhile = len(x) <= all_reduce.MAX_FAST_TOKENS or envs.BATCH_INVARIANT.is_on()
-    if channel is None or not is_worthwhile:
+    if channel is None or not (len(x) <= channel.fast_tokens or envs.BATCH_INVARIANT.is_on()):
         return stream_norm.run(get_tp_group().all_reduce(x), *fields)
     if fused:
         out = Normed(*stream_norm.allocate(x))

@@ -15,7 +15,7 @@ from inference_patches.hosts.vllm.layers.experts.stacks import ExpertStacks
 from inference_patches.hosts.vllm.patches import peer_guard
 from inference_patches.hosts.vllm.planning import plan_of
 from inference_patches.hosts.vllm.releases import adapter
-from inference_patches.ops import all_reduce, fused_linear, library, moe, sum2
+from inference_patches.ops import fused_linear, library, moe, sum2
 from inference_patches.ops.linear import linear as multiply
 from inference_patches.plan import Plan, table
 
@@ -25,7 +25,7 @@ _Block = qwen3_next.Qwen3NextSparseMoeBlock
 def _join(routed: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
     """The channel is looked up here, as a cached graph must also serve a start that has none."""
     channel = peer_guard.open_channel()
-    if channel is None or len(routed) > all_reduce.MAX_FAST_TOKENS or sum2.refusal(routed, shared):
+    if channel is None or len(routed) > channel.fast_tokens or sum2.refusal(routed, shared):
         total: torch.Tensor = get_tp_group().all_reduce(routed + shared)
         return total
     total = routed.new_empty(routed.shape)

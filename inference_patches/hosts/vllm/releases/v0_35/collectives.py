@@ -28,7 +28,7 @@ class VoltaCommunicator(CudaCommunicator):
 
     def all_reduce(self, input_: torch.Tensor) -> Any:
         channel = peer_guard.open_channel()
-        is_small = input_.ndim > 1 and len(input_) <= all_reduce.MAX_FAST_TOKENS
+        is_small = channel and input_.ndim > 1 and len(input_) <= channel.fast_tokens
         if channel and is_small and self.ranks == get_tp_group().ranks:
             rows = input_.flatten(1)
             # The n-gram table's bytes, each of which one rank holds. FP16 has them exactly.

@@ -1,0 +1,11 @@
+from inference_patches.serving import doctor
+
+
+def examine(folder, gpus, typed="", asked=None, speculation=None):
+    """The diagnosis, and the options of the command if there is one."""
+    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus, asked, speculation)
+    return diagnosis, command and command.options
+
+
+def messages(diagnosis, status):
+    return " ".join(finding.message for finding in diagnosis.findings if finding.status == status)
