@@ -32,6 +32,15 @@ def test_an_unready_machine_hears_every_problem_before_anything_is_installed(mon
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_manuals_unit(tmp_path):
+    unit = (ROOT / "docs/service.md").read_text().split("```ini\n")[1].partition("```")[0]
+    file = tmp_path / "inference-patches.service"
+    file.write_text(unit.replace("/opt/inference-patches", str(ROOT)))
+    result = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    assert result.returncode == 0 and file.name not in result.stderr, result.stderr
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_serves(source, checkpoint, tmp_path):

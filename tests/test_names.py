@@ -98,6 +98,16 @@ def test_a_deleted_name_is_found_inside_a_function():
     assert list(missing_names(text)) == expected
 
 
+def test_every_link_in_the_docs_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            headings = re.findall(
+                r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M
+            )
+            anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in ["", *anchors], (page, file, anchor)
+
+
 def test_the_docs_name_only_files_that_exist():
     files = [
         str(file)

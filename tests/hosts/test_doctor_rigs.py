@@ -55,17 +55,18 @@ def test_a_large_rig_gives_up_nothing(published):
 
 
 def test_each_way_to_more_context_gives_what_is_promised(published):
-    plain, _ = examine(published["unsloth"], imagined("1x32"))
-    gains = plain.model["context_gains"]
-    assert list(gains) == [
-        "--kv-cache-dtype fp8_e4m3",
-        "--language-model-only",
-        "--speculation off",
-    ]
-    for option, gain in gains.items():
-        choice = {"speculation": "off"} if "speculation" in option else {"typed": option}
-        context = examine(published["unsloth"], imagined("1x32"), **choice)[0].model["context"]
-        assert context == plain.model["context"] + gain, option
+    for cards, ways in (("1x32", 3), ("2x16", 2)):
+        plain, _ = examine(published["nvidia"], imagined(cards))
+        assert len(plain.model["context_gains"]) == ways
+        for typed, gain in plain.model["context_gains"].items():
+            choice = "off" if "--speculation off" in typed else None
+            typed = typed.removeprefix("--speculation off")
+            longer, _ = examine(published["nvidia"], imagined(cards), typed, speculation=choice)
+            assert (
+                longer.model["context"]
+                == plain.model["context"] + gain
+                > plain.model["context"] + 8192
+            )
 
 
 def test_the_users_flag_keeps_the_embedding_on_the_cards(published, monkeypatch):

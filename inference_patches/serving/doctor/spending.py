@@ -42,13 +42,16 @@ def _with_more_sequences(budget: Budget, wanted: int) -> Budget:
 
 
 def alternatives(roomiest: Budget, free: Freedom, asked_context: int) -> dict[str, Budget]:
-    """By the option that gives it. Each costs precision, images or speed, so it is the user's."""
+    """By the options that give it. Each costs precision, images or speed, so it is the user's."""
+    blind, also = free._replace(image_sizes=[]), ""
+    if free.image_sizes and not best(roomiest, free, asked_context).image_pixels:
+        free, also = blind, " --language-model-only"  # or images would take the room that is won
     changed = {
         "--kv-cache-dtype fp8_e4m3": (replace(roomiest, kv_itemsize=1), free),
-        "--language-model-only": (replace(roomiest, image_pixels=0), free._replace(image_sizes=[])),
+        "--language-model-only": (replace(roomiest, image_pixels=0), blind),
         "--speculation off": _without_drafts(roomiest, free),
     }
-    return {option: best(*start, asked_context) for option, start in changed.items()}
+    return {option + also: best(*start, asked_context) for option, start in changed.items()}
 
 
 def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
