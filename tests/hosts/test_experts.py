@@ -7,7 +7,7 @@ from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.plan import GdnPath
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
-from tests.support import layouts, mixtures, served
+from tests.support import layouts, mixtures, near_ties, served
 from tests.support.checkpoints import LAYERS, altered
 from tests.support.served import Server
 
@@ -72,7 +72,8 @@ def test_expert_parallelism_is_refused_with_the_reason(load, mixture):
 
 @pytest.mark.full
 def test_two_ranks_serve_it_as_transformers_does(mixture, tmp_path):
+    mixture = near_ties.with_quiet_routers(mixture, tmp_path / "model")
     command = [*served.SERVE, str(mixture), "-tp=2", "--language-model-only"]
     with Server(command, served.NO_GPU, tmp_path / "log") as server:
         server.wait_until_ready()
-        assert served.worst_distance(server, oracles.load(mixture)) <= served.TOLERANCE
+        assert near_ties.worst_distance(server, oracles.load(mixture)) <= near_ties.LIMIT

@@ -14,7 +14,7 @@ from inference_patches.releases import V0_19
 from inference_patches.synthetic import writer
 from inference_patches.synthetic.demo import demo_checkpoint
 from tests.oracles import model as oracles
-from tests.support import agent, clients, layouts, mixtures, served, soak
+from tests.support import agent, clients, layouts, mixtures, near_ties, served, soak
 from tests.support.checkpoints import small_mistral, with_an_overflow, with_draft_layer
 from tests.support.served import DRAFTS, E4M3, MTP, NO_INDUCTOR, Server
 
@@ -93,8 +93,8 @@ def model_for(name, checkpoint, scratch):
     if name == "plain-decoder":
         return small_mistral(folder)
     if name.startswith("experts"):
-        writer.write_checkpoint(folder, mixtures.QWEN)
-        return folder
+        writer.write_checkpoint(scratch / f"{name}-loud", mixtures.QWEN)
+        return near_ties.with_quiet_routers(scratch / f"{name}-loud", folder)
     if name.startswith("clients"):
         return with_draft_layer(with_an_overflow(checkpoint, scratch / f"{name}-overflow"), folder)
     if name == "chat":
@@ -252,7 +252,7 @@ def test_a_mixture_of_experts_agrees_with_transformers(names, ready, checkpoint,
     assert ["experts: 4 nvfp4" in report for report in server.route_reports()] == [True] * ranks
     assert re.search(served.FULL_GRAPHS, server.log())
     model = oracles.load(model_for(names[0], checkpoint, scratch))
-    assert served.worst_distance(server, model) <= served.TOLERANCE
+    assert near_ties.worst_distance(server, model) <= near_ties.LIMIT
 
 
 @FIRST_HOST

@@ -157,12 +157,16 @@ def distances(model, completion):
     return _distance(tops[:-11], expected[:-11]), _distance(tops[-11:], expected[-11:])
 
 
-def worst_distances(server, model):
-    """In prefill and in decode, over prompts that take each kernel, alone and then batched."""
-    completions = [complete(server, length) for length in (7, 40, 200)]
+def completions(server):
+    """Of prompts that take each kernel, alone and then batched."""
+    alone = [complete(server, length) for length in (7, 40, 200)]
     with ThreadPoolExecutor() as pool:
-        completions += pool.map(lambda length: complete(server, length), (5, 17, 90))
-    worst = torch.tensor([distances(model, completion) for completion in completions]).amax(dim=0)
+        return alone + list(pool.map(lambda length: complete(server, length), (5, 17, 90)))
+
+
+def worst_distances(server, model):
+    """In prefill and in decode."""
+    worst = torch.tensor([distances(model, each) for each in completions(server)]).amax(dim=0)
     print("largest log-probability errors: prefill {:.4f}, decode {:.4f}".format(*worst))
     return worst
 
