@@ -10,6 +10,7 @@ from inference_patches.synthetic import configs, shapes, writer
 from inference_patches.synthetic.tokenizer import write_tokenizer
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+VISION |= {"num_position_embeddings": 2304}
 _FORMATS = {"unsloth": {"fp8_head": True}, "nvidia": {"nvfp4_head": True, "nvfp4_layers": 64}}
 _FILES = 31
 _DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
