@@ -2,11 +2,18 @@
 
 import torch
 
+from inference_patches import releases
 from inference_patches.serving.arguments import CommandLine
-from inference_patches.suites.round import choices, drafts
+from inference_patches.suites.round import choices, drafts, flash_next
 from inference_patches.suites.support.timing import Report
 
 
 def bench(device: torch.device, line: CommandLine | None = None) -> Report:
     """`line` is that of `serve`, for an owner's checkpoint in place of the twin."""
-    return choices.compare(line) if line else drafts.time_the_twin(device)
+    if line:
+        return choices.compare(line)
+    dense = drafts.time_the_twin(device)
+    if not releases.installed().has_hyper_connections:
+        return dense
+    mixture = flash_next.time_the_twin(device)
+    return Report(dense.rows + mixture.rows, dense.notes + mixture.notes)

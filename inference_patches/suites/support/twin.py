@@ -29,7 +29,7 @@ _ARGUMENTS = (
     "--gdn-prefill-backend=triton",
     "--gpu-memory-utilization=0.05",  # only a check of free memory, since the cache size is given
 )
-_WORKING_BYTES = 3 << 30
+WORKING_BYTES = 3 << 30
 
 
 class Contender(NamedTuple):
@@ -79,7 +79,7 @@ def rounds(
     free, _ = torch.cuda.mem_get_info(device)
     waiting, side_by_side = (
         dict(contenders),
-        max(1, free // (_WORKING_BYTES + weight_bytes + cache_bytes)),
+        max(1, free // (WORKING_BYTES + weight_bytes + cache_bytes)),
     )
     while names := list(waiting)[:side_by_side]:
         print(f"Starting {', '.join(names)}, which takes minutes.", file=sys.stderr)

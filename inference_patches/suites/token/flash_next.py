@@ -13,9 +13,9 @@ from inference_patches.suites.support.timing import Report
 from inference_patches.synthetic.shapes import FLASH_NEXT_TWIN
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 8192, 513, 3
-_CACHE_BYTES, _WEIGHT_BYTES = 1 << 30, 21 << 30
+CACHE_BYTES, WEIGHT_BYTES = 1 << 30, 21 << 30
 # Dummy weights, since a rank's experts would be 17 GB of files.
-_ARGUMENTS = (
+ARGUMENTS = (
     *("--load-format=dummy", "--max-model-len=16384", "--max-num-seqs=1"),
     *("--max-num-batched-tokens=4096", "--no-enable-prefix-caching"),
     "--distributed-executor-backend=mp",
@@ -28,12 +28,12 @@ _FLAGS = {
 
 def _measure(scratch: Path, device: torch.device) -> Report:
     contenders = {
-        name: twin.Contender(flags, [*_ARGUMENTS, profile.argument(scratch / name)])
+        name: twin.Contender(flags, [*ARGUMENTS, profile.argument(scratch / name)])
         for name, flags in _FLAGS.items()
     }
     row: dict[str, Any] = {"case": "Flash-Next, 8K in and 513 out"}
     notes = []
-    for servers in twin.rounds(scratch / "twin", contenders, _CACHE_BYTES, device, _WEIGHT_BYTES):
+    for servers in twin.rounds(scratch / "twin", contenders, CACHE_BYTES, device, WEIGHT_BYTES):
         times: dict[str, list[float]] = {name: [] for name in servers}
         for name in list(servers) * _RUNS:
             events = twin.arrivals(servers[name], _PROMPT_TOKENS, _OUTPUT_TOKENS)
