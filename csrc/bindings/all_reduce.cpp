@@ -22,15 +22,15 @@ void all_reduce(const py::capsule& x_capsule, const std::optional<NormCapsules>&
   if (partners) peers->require_peer(mate), peers->require_peer(counterpart);
   if (partners && mate == counterpart) throw py::value_error("partners must be two ranks");
 
-  // The grid decides which cell a value takes, so nothing of this rank's card may enter it. Sixteen
-  // waiting blocks fit any card beside the other lanes.
-  constexpr int kMaxBlocks = 16;
-  const int blocks = std::min({tokens, kMaxBlocks, kAllReduceCells / (2 * threads)});
+  // The grid decides which cell a value takes, so nothing of this rank's card may enter it. It has
+  // at most 160 warps, which fit any card beside the other lanes.
+  const int in_flight = std::min({tokens, kTokensInFlight, kAllReduceCells / (2 * threads)});
   const std::string kernel = norm ? "all_reduce_normed" : "all_reduce_plain";
   Device::at(index).launch(
-      partners ? kernel + "_pairs" : kernel, {blocks}, threads, stream,
+      partners ? kernel + "_pairs" : kernel, {threads / kWarpSize, in_flight}, kWarpSize, stream,
       AllReduceArgs{x.data(), norm.fields(), out.data(), tokens, int(x.size(1) / kGroupSize),
-                    peers->links(Lane::kAllReduce, index), mate, counterpart});
+                    peers->links(Lane::kAllReduce, index), peers->warp_mailboxes(), mate,
+                    counterpart});
 }
 
 const Binding binding([](py::module_& module) { module.def("all_reduce", &all_reduce); });

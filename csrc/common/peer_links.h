@@ -15,6 +15,10 @@ struct alignas(16) Mailbox {
   Packet slots[2][4];
 };
 
+// Between the warps of one token on one card: by token in flight, receiver, slot and sender.
+constexpr int kTokensInFlight = 16, kMaxWarpsOfToken = 16;
+using WarpMailboxes = Packet[kTokensInFlight][kMaxWarpsOfToken][2][kMaxWarpsOfToken];
+
 struct PeerStatus {
   unsigned char missing[kMaxRanks];  // nonzero once anybody gave up waiting for that rank
   unsigned patience_ms;

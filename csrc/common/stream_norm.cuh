@@ -1,5 +1,5 @@
-// Residual add and RMSNorm of one token by one block, a group of 16 values a thread. Every kernel
-// that norms the stream inlines this, which is why they agree in every bit.
+// Residual add and RMSNorm of one token, a group of 16 values a thread. Every kernel that norms the
+// stream inlines this, which is why they agree in every bit.
 #pragma once
 
 #include "common/packed_weight.h"
@@ -10,9 +10,10 @@
 class NormedGroup {
  public:
   // Only loads, so that a caller can start these before it has x.
-  __device__ __forceinline__ NormedGroup(const StreamNorm& norm, size_t token, int groups)
-      : norm_(norm), groups_(groups) {
-    const int group = min(int(threadIdx.x), groups - 1);
+  __device__ __forceinline__ NormedGroup(const StreamNorm& norm, size_t token, int groups,
+                                         unsigned thread = threadIdx.x)
+      : norm_(norm), groups_(groups), thread_(thread) {
+    const int group = min(int(thread), groups - 1);
     first_quad_ = (token * groups + group) * kQuads;
     weight_ = HalfGroup::early(norm.weight, group);
     if (!norm.residual) return;
@@ -23,11 +24,18 @@ class NormedGroup {
     }
   }
 
-  // The whole block calls this, threads past the token's end too.
+  // For a block that has the whole token. All of it calls this, threads past the token's end too.
   __device__ __forceinline__ HalfGroup apply(const HalfGroup& x, bool keeps_sum) {
     __shared__ float partials[kWarpSize];
     if (!start_early_loads()) return {};  // which also ends the last token's use of `partials`
-    const bool live = threadIdx.x < groups_;
+    leave_warp_sum(partials, add(x, keeps_sum));
+    __syncthreads();
+    return scaled_by(sum_of_warps(partials));
+  }
+
+  // Returns the sum of this group's squares.
+  __device__ __forceinline__ float add(const HalfGroup& x, bool keeps_sum) {
+    const bool live = thread_ < groups_;
     float squares = 0.0f;
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
@@ -37,9 +45,11 @@ class NormedGroup {
       squares = fmaf(s.w, s.w, fmaf(s.z, s.z, fmaf(s.y, s.y, fmaf(s.x, s.x, squares))));
       if (keeps_sum && live) reinterpret_cast<float4*>(norm_.sum)[first_quad_ + i] = s;
     }
-    leave_warp_sum(partials, live ? squares : 0.0f);
-    __syncthreads();
-    const float mean = divide_full(sum_of_warps(partials), groups_ * kGroupSize);
+    return live ? squares : 0.0f;
+  }
+
+  __device__ __forceinline__ HalfGroup scaled_by(float squares_of_token) const {
+    const float mean = divide_full(squares_of_token, groups_ * kGroupSize);
     const float inverse_rms = rsqrt_approx(mean + norm_.eps);
     const auto unit = [&](const float4& a, const float4& b, const uint4& weights) {
       const float sums[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
@@ -55,6 +65,7 @@ class NormedGroup {
   static constexpr int kQuads = kGroupSize / 4;
   const StreamNorm& norm_;
   int groups_;
+  unsigned thread_;
   size_t first_quad_;
   HalfGroup weight_;
   float4 sums_[kQuads] = {};

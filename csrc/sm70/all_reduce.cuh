@@ -1,8 +1,8 @@
 // total = round(sum of the ranks' x, in rank order), alone or with the stream's norm behind it.
 //
-// A block takes whole tokens, as the norm needs. A thread sends its 16 values to every peer, and
-// then waits for all of theirs at once. On two NVLink pairs it sums with its mate first, and sends
-// only that sum over the slow link.
+// Each warp is a block, so that a token spreads over SMs. A thread sends its 16 values to every
+// peer, and then waits for all of theirs at once. On two NVLink pairs it sums with its mate first,
+// and sends only that sum over the slow link.
 #include "common/peer_links.cuh"
 #include "common/stream_norm.cuh"
 #include "sm70/all_reduce.h"
@@ -13,8 +13,11 @@ struct PeerGroup {
   WarpLink low, high;
 
   __device__ __forceinline__ PeerGroup(const PeerLinks& links, int peer)
-      : low(links, 2 * blockIdx.x * blockDim.x + threadIdx.x, peer),
-        high(links, (2 * blockIdx.x + 1) * blockDim.x + threadIdx.x, peer) {}
+      : low(links, first_cell(), peer), high(links, first_cell() + kWarpSize, peer) {}
+
+  __device__ __forceinline__ static int first_cell() {
+    return (blockIdx.y * gridDim.x + blockIdx.x) * 2 * kWarpSize + threadIdx.x;
+  }
 };
 
 __device__ __forceinline__ HalfGroup sum_over_ranks(const PeerLinks& links, const HalfGroup& own) {
@@ -51,12 +54,16 @@ __device__ __forceinline__ HalfGroup sum_over_ranks(const PeerLinks& links, cons
     const auto of_rank = [&](int rank) {
       const unsigned before = theirs[min(rank, kPeers - 1)].pair(pair);
       const unsigned after = theirs[max(rank - 1, 0)].pair(pair);
-      return to_floats(rank == links.rank ? own.pair(pair) : rank < links.rank ? before : after);
+      const unsigned sent = rank == links.rank  ? own.pair(pair)
+                            : rank < links.rank ? before
+                                                : after;
+      // Adding -0 changes no bit, and a lone warp would stall on each branch round the addition.
+      return to_floats(rank < 2 || rank < links.ranks ? sent : 0x80008000u);
     };
     float2 sum = of_rank(0);
 #pragma unroll
     for (int rank = 1; rank < kMaxRanks; ++rank) {
-      if (rank < links.ranks) sum = {sum.x + of_rank(rank).x, sum.y + of_rank(rank).y};
+      sum = {sum.x + of_rank(rank).x, sum.y + of_rank(rank).y};
     }
     return Fp16::narrow(sum.x, sum.y);
   };
@@ -89,12 +96,61 @@ __device__ __forceinline__ HalfGroup sum_over_pairs(const AllReduceArgs& args,
   return sum_with(args.links, args.counterpart, far, of_pair, 2);
 }
 
+// The warps of a token swap their sums as ranks swap units, with a lane for each other warp.
+class TokenSum {
+ public:
+  __device__ __forceinline__ explicit TokenSum(const AllReduceArgs& args)
+      : args_(args), has_partner_(threadIdx.x < gridDim.x) {
+    if (has_partner_) last_generation_ = counter();
+  }
+
+  // With the bits of leave_warp_sum() and sum_of_warps() in a block that has the whole token.
+  __device__ __forceinline__ float of(float value) const {
+    const float of_warp = butterfly_sum<kWarpSize / 2>(value);
+    return butterfly_sum<kWarpSize / 2>(has_partner_ ? swap(of_warp) : 0.0f);
+  }
+
+ private:
+  __device__ __forceinline__ float swap(float mine) const {
+    packet(threadIdx.x, blockIdx.x) = 1ull * generation() << 32 | __float_as_uint(mine);
+    counter() = generation();
+    unsigned long long since = 0;
+#pragma unroll 1
+    for (unsigned polls = 1;; ++polls) {
+      const unsigned long long theirs = packet(blockIdx.x, threadIdx.x);
+      if (theirs >> 32 == generation()) return __uint_as_float(unsigned(theirs));
+      // The other warp may be waiting for the other pair.
+      if (gives_up(args_.links, args_.links.rank, polls, since, 4)) return nanf("");
+    }
+  }
+
+  __device__ __forceinline__ unsigned generation() const { return last_generation_ + 1; }
+
+  // A rank's counters for itself have no other use.
+  __device__ __forceinline__ unsigned& counter() const {
+    static_assert(kMaxWarpsOfToken * kWarpSize == kNormMaxThreads);
+    static_assert(kTokensInFlight * kMaxWarpsOfToken * kMaxWarpsOfToken <= kAllReduceCells);
+    const int cell = (blockIdx.y * kMaxWarpsOfToken + blockIdx.x) * kMaxWarpsOfToken + threadIdx.x;
+    return args_.links.generations[cell * kMaxRanks + args_.links.rank];
+  }
+
+  __device__ __forceinline__ volatile unsigned long long& packet(int receiver, int sender) const {
+    return reinterpret_cast<volatile unsigned long long&>(
+        (*args_.warp_mailboxes)[blockIdx.y][receiver][generation() % 2][sender]);
+  }
+
+  const AllReduceArgs& args_;
+  bool has_partner_;
+  unsigned last_generation_ = 0;
+};
+
 template <bool kNorms, bool kPairs = false>
 __device__ __forceinline__ void all_reduce(const AllReduceArgs& args) {
-  const bool live = threadIdx.x < args.groups;
+  const unsigned group = blockIdx.x * kWarpSize + threadIdx.x;
+  const bool live = group < args.groups;
 #pragma unroll 1
-  for (int token = blockIdx.x; token < args.tokens; token += gridDim.x) {
-    const size_t at = size_t(token) * args.groups + threadIdx.x;
+  for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {
+    const size_t at = size_t(token) * args.groups + group;
     const auto total = [&] {
       if constexpr (kPairs) {
         return live ? sum_over_pairs(args, HalfGroup::load(args.x, at)) : HalfGroup{};
@@ -104,8 +160,9 @@ __device__ __forceinline__ void all_reduce(const AllReduceArgs& args) {
     };
     HalfGroup result;
     if constexpr (kNorms) {
-      NormedGroup normed(args.norm, token, args.groups);
-      result = normed.apply(total(), true);
+      const TokenSum squares(args);
+      NormedGroup normed(args.norm, token, args.groups, group);
+      result = normed.scaled_by(squares.of(normed.add(total(), true)));
     } else {
       result = total();
     }
@@ -113,22 +170,22 @@ __device__ __forceinline__ void all_reduce(const AllReduceArgs& args) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_plain(
+extern "C" __global__ __launch_bounds__(kWarpSize, 12) void all_reduce_plain(
     const __grid_constant__ AllReduceArgs args) {
   all_reduce<false>(args);
 }
 
-extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_normed(
+extern "C" __global__ __launch_bounds__(kWarpSize, 12) void all_reduce_normed(
     const __grid_constant__ AllReduceArgs args) {
   all_reduce<true>(args);
 }
 
-extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_plain_pairs(
+extern "C" __global__ __launch_bounds__(kWarpSize, 12) void all_reduce_plain_pairs(
     const __grid_constant__ AllReduceArgs args) {
   all_reduce<false, true>(args);
 }
 
-extern "C" __global__ __launch_bounds__(kNormMaxThreads, 1) void all_reduce_normed_pairs(
+extern "C" __global__ __launch_bounds__(kWarpSize, 12) void all_reduce_normed_pairs(
     const __grid_constant__ AllReduceArgs args) {
   all_reduce<true, true>(args);
 }

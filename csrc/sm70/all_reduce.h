@@ -10,5 +10,6 @@ struct AllReduceArgs {
   void* out;
   int tokens, groups;
   PeerLinks links;
+  WarpMailboxes* warp_mailboxes;
   int mate, counterpart;  // on two pairs: this rank's partner, and one of the other pair
 };

@@ -9,6 +9,7 @@ struct alignas(128) PeerMemory::Region {
   // The lanes' cells follow each other, and only the last lane is longer than kPeerCells.
   static constexpr int kCells = int(Lane::kAllReduce) * kPeerCells + kAllReduceCells;
   Mailbox inboxes[kMaxRanks - 1][kCells];
+  WarpMailboxes warp_mailboxes;
   unsigned generations[kCells][kMaxRanks];
   PeerStatus status;
 };
@@ -63,6 +64,8 @@ PeerLinks PeerMemory::links(Lane lane, int tensor_device) const {
   }
   return links;
 }
+
+WarpMailboxes* PeerMemory::warp_mailboxes() const { return &region(rank_)->warp_mailboxes; }
 
 void PeerMemory::define(py::module_& module) {
   py::class_<PeerMemory>(module, "PeerMemory")

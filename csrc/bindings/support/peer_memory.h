@@ -21,6 +21,7 @@ class PeerMemory {
 
   // Raises unless every peer is connected and `tensor_device` is the channel's.
   PeerLinks links(Lane lane, int tensor_device) const;
+  WarpMailboxes* warp_mailboxes() const;
   void require_peer(int peer) const;
 
   static void define(py::module_& module);
