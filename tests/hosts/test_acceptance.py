@@ -1,17 +1,12 @@
-import logging
-
 import pytest
 
 
 @pytest.mark.parametrize(
     ("every", "warnings"), [([2], 0), ([50], 1), ([50, 50], 1), ([50, 2, 50], 2)], ids=str
 )
-def test_the_log_says_once_that_hardly_any_draft_is_accepted(
-    host, monkeypatch, caplog, every, warnings
-):
+def test_the_log_says_once_that_hardly_any_draft_is_accepted(host, caplog, every, warnings):
     from inference_patches.hosts.vllm.patches.acceptance import Tally
 
-    monkeypatch.setattr(logging.getLogger("vllm.inference_patches"), "handlers", [caplog.handler])
     tally = Tally()
     for gap in every:
         for number in range(2000):
