@@ -191,9 +191,10 @@ def test_two_nodes_on_loopback_agree_with_transformers(checkpoint, tmp_path, spl
             f"--master-port={free.getsockname()[1]}",
         ]
     command = [*SERVE, str(checkpoint), split, *ARGUMENTS, *meeting]
+    one_card = CARDLESS | {"CARDLESS_CARDS": "1"}  # vLLM takes a node's cards for its ranks
     with (
-        Node([*command, "--node-rank=0"], CARDLESS, tmp_path / "first") as first,
-        Node([*command, "--node-rank=1", "--headless"], CARDLESS, tmp_path / "second") as second,
+        Node([*command, "--node-rank=0"], one_card, tmp_path / "first") as first,
+        Node([*command, "--node-rank=1", "--headless"], one_card, tmp_path / "second") as second,
     ):
         assert errors_of(first.wait_until_ready(), checkpoint, (7, 70)) <= served.TOLERANCE
         fused = f"decoder: {4 if split == '-tp=2' else 2} fused"

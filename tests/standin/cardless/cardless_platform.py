@@ -1,5 +1,6 @@
 """Our Volta platform, with nothing behind torch's CUDA calls."""
 
+import os
 from types import SimpleNamespace
 
 import cardless_triton
@@ -78,7 +79,7 @@ class CardlessPlatform(VoltaPlatform):
 
     @classmethod
     def device_count(cls):
-        return 4
+        return int(os.environ.get("CARDLESS_CARDS", 4))
 
     @classmethod
     def current_device(cls):
