@@ -53,7 +53,8 @@ def plain(start, cycling, ranks):
 
 
 def block_tokens(server):
-    return int(re.search(r"attention block size to (\d+)", server.log())[1])
+    """Where a cached prefix can end. A drafter's blocks may be longer than its target's."""
+    return int(re.search(r"kv lcm block sizes (\d+)", server.log())[1])
 
 
 def answer(server, prompt, new_tokens):
@@ -90,7 +91,8 @@ def test_in_the_invariant_mode_it_equals_plain_decoding(
         choice[0] += f":{drafting.drafter_of_the_cycle(cycling, tmp_path / 'drafter')}"
         # By default vLLM keeps a drafter's window only where a prompt ended, not an answer.
         choice.append("--prefix-cache-retention-interval=None")
-    few = f"--num-gpu-blocks-override={10 * (1 + drafts)}"  # fewer than four long requests need
+    # Room to admit one more long request than can grow, which forces a preemption.
+    few = f"--num-gpu-blocks-override={59 if method == 'dflash2' else 40}"
     with start(cycling, *choice, few, ranks=ranks, flags=INVARIANT) as server:
         server.wait_until_ready(), plain.wait_until_ready()
         seen = set()
