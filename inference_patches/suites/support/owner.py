@@ -1,6 +1,7 @@
 """Servers of an owner's checkpoint, as `serve` would start them."""
 
 import contextlib
+import secrets
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,8 +25,10 @@ def serving(
     from inference_patches.serving.server import Server  # needs vLLM's dependencies
 
     print(f"Starting {purpose}, which takes minutes.", file=sys.stderr)
-    command = [sys.executable, "-m", "inference_patches", "serve", *arguments]
-    with Server(command, environment, scratch / "log", Path.cwd()) as server:
+    key = secrets.token_hex()  # given last, it replaces any key in the arguments or a --config file
+    command = [sys.executable, "-m", "inference_patches", "serve", *arguments, f"--api-key={key}"]
+    variables = {**environment, "VLLM_API_KEY": key}
+    with Server(command, variables, scratch / "log", Path.cwd()) as server:
         yield server.wait_until_ready()
 
 
