@@ -32,6 +32,12 @@ def group_members(server):
     return members
 
 
+def grandchildren(server):
+    """From one listing, since a short-lived child may end between two."""
+    parents = {process.pid: process.info["ppid"] for process in psutil.process_iter(["ppid"])}
+    return [pid for pid, parent in parents.items() if parents.get(parent) == server.process.pid]
+
+
 def wait_for(condition, seconds):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
@@ -75,8 +81,7 @@ def shared_memory(server):
 def test_no_process_is_left(start, stop, phase):
     with start() as server:
         if phase == "spawned":  # the ranks are grandchildren, and have yet to import anything
-            own = psutil.Process(server.process.pid)
-            assert wait_for(lambda: sum(len(c.children()) for c in own.children()) >= 2, 600)
+            assert wait_for(lambda: len(grandchildren(server)) >= 2, 600)
         elif phase == "starting":
             assert wait_for(lambda: "world_size=2 rank=1" in server.log(), 600)
         else:
