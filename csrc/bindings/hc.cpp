@@ -59,6 +59,7 @@ class Call {
     return args;
   }
 
+  bool is_float16() const { return dtype_.code == kFloat16.code; }
   std::string kernel(const std::string& stem) const { return stem + "_" + dtype_.name; }
   std::string sized_kernel(const std::string& stem) const {
     return kernel(stem + (units == kHcUsualUnits ? "_usual" : "_any"));
@@ -156,7 +157,7 @@ void mix(const InputCapsules& inputs, const WeightCapsules& weights, const Stage
         "state must split into whole units over 2 or 4 ranks, and fit the channel");
   }
   if (is_share && (!peers || !down.block_output || call.units > kHcUsualUnits || call.units % 2 ||
-                   call.kernel("") != "_float16")) {
+                   !call.is_float16())) {
     throw py::value_error("a share must be float16, a multiple of 16 up to 2560, on a channel");
   }
 

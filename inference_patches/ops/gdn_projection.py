@@ -30,21 +30,23 @@ def format_refusal(qkvz: str, ba: str) -> str | None:
     return None
 
 
-def _pair_refusal(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
+def _launch_refusal(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight) -> str | None:
+    if x.ndim != 2 or not 0 < x.shape[0] <= MAX_TOKENS:
+        return f"the fused kernels take 1 to {MAX_TOKENS} tokens"
     if reason := format_refusal(qkvz.format, ba.format):
         return reason
     if (qkvz.columns, qkvz.codes.device) != (ba.columns, ba.codes.device):
         return "qkv/z and b/a differ in input width or device"
-    if not 0 < qkv_width < qkvz.rows or ba.rows < 2:
-        return "the rows do not split into qkv, z, b and a"
-    return None
+    if min(qkvz.rows, ba.rows) < 2:
+        return "the kernels write each product in two parts"
+    return linear.call_refusal(x, qkvz)
 
 
 def refusal(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> str | None:
     """Why this call cannot be one launch, or None if it can."""
-    if x.ndim != 2 or not 0 < x.shape[0] <= MAX_TOKENS:
-        return f"the fused kernels take 1 to {MAX_TOKENS} tokens"
-    return _pair_refusal(qkvz, ba, qkv_width) or linear.call_refusal(x, qkvz)
+    if not 0 < qkv_width < qkvz.rows or ba.rows % 2:
+        return "the rows do not split into qkv, z and equal b and a"
+    return _launch_refusal(x, qkvz, ba)
 
 
 def _widths(qkvz: PackedWeight, ba: PackedWeight, qkv_width: int) -> list[int]:
@@ -116,9 +118,8 @@ def project_stream_into(
 ) -> None:
     """`outputs` are qkv/z, b/a and the norm's sum."""
     *products, total = outputs
-    any_split = qkvz.rows // 2
-    if x.is_cuda and refusal(x, qkvz, ba, any_split) is None:
-        parts = (*products[0].tensor_split([any_split], 1), *products[1].chunk(2, 1), None)
+    if x.is_cuda and _launch_refusal(x, qkvz, ba) is None:
+        parts = (*products[0].tensor_split([qkvz.rows // 2], 1), *products[1].chunk(2, 1), None)
         _launch(parts, *fused_linear.kernel_input(x, norm, total), qkvz, ba)
         return
     x = fused_linear.normed_apart(x, norm, total)

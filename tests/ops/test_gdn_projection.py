@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from inference_patches.formats.packed import pack_fp16
 from inference_patches.formats.rounding import pack
 from inference_patches.ops import gdn_projection, linear
 from inference_patches.runtime import devices
@@ -73,6 +74,13 @@ def test_other_formats_keep_the_unfused_route(device, formats):
     qkv, _, _, a, _ = gdn_projection.gdn_projection(x, qkvz, ba, 32)
     assert same_bits(qkv, linear.linear(x, qkvz)[:, :32])
     assert same_bits(a, linear.linear(x, ba)[:, 2:])
+
+
+def test_b_and_a_of_unequal_widths_are_refused():
+    qkvz, ba = map(pack, random_layer(64, 32, 16, 2, "cpu"))
+    x, odd = activations(1, 64, "cpu"), pack_fp16(torch.ones(5, 64).half())
+    assert gdn_projection.refusal(x, qkvz, ba, 32) is None
+    assert "equal b and a" in gdn_projection.refusal(x, qkvz, odd, 32)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

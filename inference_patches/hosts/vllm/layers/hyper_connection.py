@@ -53,13 +53,13 @@ class _Routed:
         out = hc.mix(weights, inputs, self.channel, is_share)
         return out.state, out.mixed, out.injection
 
-    def _is_share(self, inputs: hc.Inputs) -> bool:
+    def _pending_sum(self, inputs: hc.Inputs) -> SumRanks | None:
         """A draft's first module gets an embedding, which is whole and has no injection."""
-        return self.sum_ranks is not None and inputs.injection is not None
+        return None if inputs.injection is None else self.sum_ranks
 
     def _whole(self, inputs: hc.Inputs) -> hc.Inputs:
-        if self.sum_ranks and inputs.block_output is not None and self._is_share(inputs):
-            return inputs._replace(block_output=self.sum_ranks(inputs.block_output))
+        if inputs.block_output is not None and (sum_ranks := self._pending_sum(inputs)):
+            return inputs._replace(block_output=sum_ranks(inputs.block_output))
         return inputs
 
     def mix(self, hidden_states: torch.Tensor) -> Mixed:
@@ -74,7 +74,7 @@ class _Routed:
     ) -> Mixed:
         host: Any = super()
         inputs = hc.Inputs(hidden_states, prev_block_output, prev_injection)
-        if self._is_share(inputs) and (mixed := self._mix(inputs, is_share=True)):
+        if self._pending_sum(inputs) and (mixed := self._mix(inputs, is_share=True)):
             return mixed
         inputs = self._whole(inputs)
         return self._mix(inputs) or host.combine_and_mix(*inputs)

@@ -9,7 +9,7 @@ from inference_patches import envs
 from inference_patches.formats.packed import GROUP
 from inference_patches.hosts.vllm import logger, patches
 from inference_patches.hosts.vllm.patches import step_outputs
-from inference_patches.ops import all_reduce_race
+from inference_patches.ops import all_reduce, all_reduce_race
 from inference_patches.ops.stream_norm import MAX_WIDTH
 from inference_patches.runtime.ranks import agreement
 from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel
@@ -50,6 +50,16 @@ def open_channel() -> PeerChannel | None:
     """The tensor-parallel ranks' channel, if they have opened one."""
     outcome = _outcomes.get(get_tp_group().cpu_group)
     return outcome if isinstance(outcome, PeerChannel) else None
+
+
+def channel_to_sum(rows: torch.Tensor) -> PeerChannel | None:
+    """The channel, unless vLLM's all-reduce should take these rows. All ranks choose alike.
+
+    Operators ask as they run, since a cached graph must also serve a start that has no channel.
+    """
+    if (channel := open_channel()) is None or all_reduce.refusal(rows):
+        return None
+    return channel if len(rows) <= channel.fast_tokens or envs.BATCH_INVARIANT.is_on() else None
 
 
 def _channels() -> list[PeerChannel]:

@@ -7,6 +7,7 @@ import torch
 
 from inference_patches.hosts.vllm.layers.decoder import mixers
 from inference_patches.hosts.vllm.layers.decoder.norm import DecoderNorm
+from inference_patches.hosts.vllm.layers.experts import block as experts
 from inference_patches.hosts.vllm.layers.linear import packed_weight
 from inference_patches.ops import fused_linear
 
@@ -17,7 +18,6 @@ class _RoutedLayer:
     """Goes before the host's class."""
 
     fused: bool
-    has_experts: bool
     layer_type: str
     input_layernorm: DecoderNorm
     post_attention_layernorm: DecoderNorm
@@ -59,7 +59,7 @@ class _RoutedLayer:
             x, residual = self._gdn(hidden_states, residual)
         else:
             x, residual = self._attention(hidden_states, residual, positions)
-        if self.has_experts:  # whose launches all read the normed values
+        if experts.is_ours(self.mlp):  # whose launches all read the normed values
             x, residual = self.post_attention_layernorm.apply_now(x, residual)
             return self.mlp(x), residual
         norm, gate_up = self.post_attention_layernorm, self.mlp.gate_up_proj

@@ -12,12 +12,10 @@ from inference_patches.ops.stream_norm import Norm, Normed
 
 
 def _reduce_and_norm(x: torch.Tensor, fused: bool, *fields: Any) -> Normed:
-    """The channel is looked up here, as a cached graph must also serve a start that has none."""
-    channel, is_invariant = peer_guard.open_channel(), envs.BATCH_INVARIANT.is_on()
-    if channel is None and is_invariant:  # the host's order of summation follows the step's size
-        addends = get_tp_group().all_gather(x.unsqueeze(0), dim=0).unbind()
-        return stream_norm.run(all_reduce.reference(addends), *fields)
-    if channel is None or not (len(x) <= channel.fast_tokens or is_invariant):
+    if (channel := peer_guard.channel_to_sum(x)) is None:
+        if envs.BATCH_INVARIANT.is_on():  # the host's order of summation follows the step's size
+            addends = get_tp_group().all_gather(x.unsqueeze(0), dim=0).unbind()
+            return stream_norm.run(all_reduce.reference(addends), *fields)
         return stream_norm.run(get_tp_group().all_reduce(x), *fields)
     if fused:
         out = Normed(*stream_norm.allocate(x))

@@ -31,7 +31,6 @@ def _take_over(stack: Any, plan: Plan) -> None:
         layer.post_attention_layernorm = DecoderNorm(layer.post_attention_layernorm, fused, defers)
         if hasattr(layer, "self_attn"):
             layer.self_attn.attn.rotary = mixers.rotary_layer(layer.self_attn)
-        layer.has_experts = experts.is_ours(layer.mlp)
         layer.__class__, layer.fused = routed(layer.__class__), fused
 
 

@@ -22,9 +22,7 @@ _Block = qwen3_next.Qwen3NextSparseMoeBlock
 
 
 def _join(share: torch.Tensor) -> torch.Tensor:
-    """The channel is looked up here, as a cached graph must also serve a start that has none."""
-    channel = peer_guard.open_channel()
-    if channel is None or len(share) > channel.fast_tokens or all_reduce.refusal(share):
+    if (channel := peer_guard.channel_to_sum(share)) is None:
         total: torch.Tensor = get_tp_group().all_reduce(share)
         return total
     total = share.new_empty(share.shape)

@@ -27,13 +27,11 @@ class VoltaCommunicator(CudaCommunicator):
         super().__init__(*args, **kwargs)
 
     def all_reduce(self, input_: torch.Tensor) -> Any:
-        channel = peer_guard.open_channel()
-        is_small = channel and input_.ndim > 1 and len(input_) <= channel.fast_tokens
-        if channel and is_small and self.ranks == get_tp_group().ranks:
+        if input_.ndim > 1 and self.ranks == get_tp_group().ranks:
             rows = input_.flatten(1)
             # The n-gram table's bytes, each of which one rank holds. FP16 has them exactly.
             rows = rows.half() if rows.dtype == torch.int8 else rows
-            if not all_reduce.refusal(rows):
+            if channel := peer_guard.channel_to_sum(rows):
                 total = rows.new_empty(rows.shape)
                 all_reduce.reduce_into(total, rows, channel)
                 return total.to(input_.dtype).view_as(input_)
