@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from inference_patches.serving.server import Server
 
 _MOST_TOKENS, _FEWEST_TOKENS = 768, 32
+_EDITED_LINES = 80  # about what an answer can repeat, and few enough for a context of 4096
 _SUFFIX = json.dumps({"method": "suffix", "num_speculative_tokens": 7})
 # By name, the arguments of `serve` that choose it.
 _CHOICES = {
@@ -30,7 +31,7 @@ _TASKS = {
     "code": "Write a thread-safe LRU cache in Python whose entries expire, and its tests.",
     "prose": "Write a long essay on how the railways changed the way in which people kept time.",
     "edit": "Rename the class Flag to Switch in this file, and give me the whole file again.\n\n"
-    + inspect.getsource(envs),
+    + "".join(inspect.getsourcelines(envs)[0][:_EDITED_LINES]),
 }
 
 
