@@ -1,4 +1,4 @@
-"""A dense model's speed on V100s, counted and never measured. See docs/design/measurements.md."""
+"""A dense model's speed on V100s, counted and never measured. See docs/design/estimates.md."""
 
 from inference_patches.runtime.ranks.topology import Link, Wiring
 from inference_patches.serving.doctor.diagnosis import Diagnosis
