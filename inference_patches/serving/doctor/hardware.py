@@ -43,7 +43,7 @@ def check_cards(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> None:
         message = f"{listed} are of different kinds. Choose the V100s with CUDA_VISIBLE_DEVICES."
         diagnosis.note("cards", "fault", message)
     elif VOLTA not in capabilities:
-        message = f"{listed}: not V100s. The Volta kernels work here, but batches are slow."
+        message = f"{listed}: not V100s. Our kernels run here too, but are tuned for Volta."
         diagnosis.note("cards", "warning", message)
     else:
         diagnosis.note("cards", "ok", listed)
