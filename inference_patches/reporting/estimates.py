@@ -19,17 +19,17 @@ _CASES = {
     **{
         f"{layer} M={tokens}": (_LAYER_BYTES[layer], time)
         for tokens, times in {
-            1: (8.65, 4.71, 8.08, 10.95, 6.72, 102.32),
-            8: (9.7, 5.4, 8.9, 13.1, 8.3),
+            1: (8.71, 4.67, 8.08, 11.0, 6.65, 102),
+            8: (9.7, 5.4, 8.9, 13.05, 8.28),
         }.items()
         for layer, time in zip(_LAYER_BYTES, times, strict=False)
     },
-    "decode 1K": (1 << 20, 7.0),
-    "decode 32K": (32 << 20, 18.8),
-    "decode 128K": (128 << 20, 53.2),
-    "verify 8 at 32K": (32 << 20, 26.0),
-    "verify 8 at 128K": (128 << 20, 65.0),
-    "all-reduce + norm": (0, 2.99),
+    "decode 1K": (1 << 20, 6.74),
+    "decode 32K": (32 << 20, 18.88),
+    "decode 128K": (128 << 20, 53.01),
+    "verify 8 at 32K": (32 << 20, 25.5),
+    "verify 8 at 128K": (128 << 20, 64.47),
+    "all-reduce + norm": (0, 3.25),
 }
 
 

@@ -6,7 +6,7 @@ from inference_patches.serving.doctor.sizing import Budget
 
 _BYTES_PER_US = 825e3
 _LAYER_US = 28  # its launches, with their ramps and tails
-_ALL_REDUCE_US, _NCCL_US = 4.3, 28  # with the norm; ours with no link
+_ALL_REDUCE_US, _NCCL_US = 4.7, 28  # with the norm; ours with no link
 _HOP_US = {Link.NVLINK: 1.5, Link.PCIE: 2.5, Link.HOST: 6}
 _SENDING_US = 1.7  # a token's packets to one peer, on PCIe
 _COLLECTIVES_US = 100  # for the embedding and the logits
