@@ -218,6 +218,7 @@ def test_every_size_of_batch_has_a_full_graph(ready):
 def test_2000_requests_with_a_tenth_cancelled(names, ready, checkpoint, scratch):
     (server,), answers, sizes = ready, [], []
     oracle = oracles.load(model_for(names[0], checkpoint, scratch))
+    soak.take_the_largest_step(server)
     for first in range(0, 2000, 500):
         answers += soak.run(server, range(first, first + 500))
         sizes.append(soak.memory(server))

@@ -36,6 +36,11 @@ def _request(server, number):
     return prompt, tokens, values
 
 
+def take_the_largest_step(server):
+    """Which clients share a step is left to chance, and torch keeps the largest one's memory."""
+    server.post("/v1/completions", prompt=[_PROMPTS[-1]] * CLIENTS, max_tokens=16, logprobs=0)
+
+
 def run(server, numbers):
     with ThreadPoolExecutor(CLIENTS) as pool:
         return list(pool.map(lambda number: _request(server, number), numbers))
