@@ -66,6 +66,10 @@ def engine_steps(server):
     return sum(server.metric("iteration_tokens_total_count"))
 
 
+def near_a_blocks_end(seed, block, drafts):
+    return drafting.prompt(seed, block - 2 - seed % (1 + drafts))
+
+
 def cross_a_blocks_end(server, plain, seed, drafts):
     """Two turns. The first decodes over the end of a block, and the second starts from that end.
 
@@ -73,7 +77,7 @@ def cross_a_blocks_end(server, plain, seed, drafts):
     The count is None if a busy server sent two steps in one event.
     """
     block = block_tokens(server)
-    first = drafting.prompt(seed, block - 2 - seed % (1 + drafts))
+    first = near_a_blocks_end(seed, block, drafts)
     earlier = engine_steps(server)
     steps, logprobs = continued(server, first, 2 * drafts + 6)
     is_apart = engine_steps(server) - earlier <= len(steps)
@@ -103,15 +107,19 @@ def test_in_the_invariant_mode_it_equals_plain_decoding(
     few = f"--num-gpu-blocks-override={59 if method == 'dflash2' else 40}"
     with start(cycling, *choice, few, ranks=ranks, flags=INVARIANT) as server:
         server.wait_until_ready(), plain.wait_until_ready()
-        seen = set()
-        for seed in itertools.takewhile(lambda _: len(seen) <= drafts, range(1, 200)):
+        seen, block, model = set(), block_tokens(server), oracles.load(cycling)
+        for seed in itertools.takewhile(lambda _: len(seen) <= drafts, range(1, 400)):
+            # Some counts are rare, and the oracle finds them sooner. It cannot foresee `suffix`.
+            if method != "suffix":
+                first = near_a_blocks_end(seed, block, drafts)
+                if drafting.accepted_across(model, first, block, drafts) in seen:
+                    continue
             earlier = hits(server)
             accepted, is_equal = cross_a_blocks_end(server, plain, seed, drafts)
             assert is_equal and hits(server) > earlier, seed
             seen.update({accepted} - {None})
         assert seen == set(range(1 + drafts))
 
-        block = block_tokens(server)
         histories = {name: drafting.prompt(name, block + 9) for name in "AB"}
         for name in "ABA":
             earlier, (tokens, logprobs) = hits(server), answer(server, histories[name], 12)
