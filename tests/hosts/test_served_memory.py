@@ -46,8 +46,9 @@ def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
 def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
     folder, (card,) = tmp_path / "model", imagined(cards)
     diagnosis, _ = doctor.examine(str(folder), imagined=[card], asked=releases.installed())
-    counted, arguments = diagnosis.model, [str(folder)]
-    if is_hollow:  # with dummy weights `serve` reads no headers, and so would choose nothing
+    counted, arguments, routes = diagnosis.model, [str(folder)], None
+    if is_hollow:  # with dummy weights `serve` reads no headers: it counts no memory and no linear
+        routes = counted["routes"]
         arguments += words_of(diagnosis.options)
         arguments += ["--load-format=dummy"]
     torch.cuda.empty_cache()
@@ -60,7 +61,7 @@ def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
         | {"STANDIN_MEMORY": str(card.total_bytes)}
     )
     command = [sys.executable, "-c", SERVE, "serve", served.SERVE[-1], *arguments]
-    with Server(command, environment, tmp_path / "log") as server:
+    with Server(command, environment, tmp_path / "log", routes) as server:
         prompt = random.Random(0).choices(range(50_000), k=counted["context"] - 8)
         server.wait_until_ready()
         request = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}

@@ -64,13 +64,19 @@ def counted(*tables):
 
 
 class Server(server.Server):
-    """Once it is ready, its route reports are held to the doctor's table."""
+    """Once it is ready, its route reports are held to the doctor's table.
 
-    def __init__(self, command, environment, log):
+    That is `routes`, if given, and otherwise the table for this command.
+    """
+
+    def __init__(self, command, environment, log, routes=None):
         super().__init__(command, environment, log)
         self.command, self.environment, self.is_checked = command, environment, False
+        self.routes = routes
 
     def _planned(self):
+        if self.routes:
+            return [table.describe(self.routes)]
         if printed := re.findall(r"^ok +(?:draft )?routes +(.*)", self.log(), re.MULTILINE):
             return printed
         flags = {flag.name: "0" for flag in envs.VLLM_FLAGS} | self.environment
