@@ -1,7 +1,7 @@
 // The sum over the ranks, alone or with the stream's norm behind it. Each warp is a block, so that
 // a token spreads over SMs.
+#include "common/fused_add_rms_norm.cuh"
 #include "common/rank_sum.cuh"
-#include "common/stream_norm.cuh"
 #include "sm70/all_reduce.h"
 
 // The warps of a token swap their sums as ranks swap units, with a lane for each other warp.

@@ -1,12 +1,12 @@
 // Arguments of the all-reduce, shared with its binding.
 #pragma once
 
+#include "common/fused_add_rms_norm.h"
 #include "common/peer_links.h"
-#include "common/stream_norm.h"
 
 struct AllReduceArgs {
   const void* x;
-  StreamNorm norm;  // for the kernel that norms the total
+  FusedAddRmsNorm norm;  // for the kernel that norms the total
   void* out;
   int tokens, groups;
   PeerLinks links;

@@ -22,6 +22,6 @@ struct GdnProjectionArgs {
   int ba_slices;  // for a batch
   int tokens;
   const void* x;
-  StreamNorm norm;  // for the kernels that norm x first
-  void* cleared;    // shaped like z, or null
+  FusedAddRmsNorm norm;  // for the kernels that norm x first
+  void* cleared;         // shaped like z, or null
 };

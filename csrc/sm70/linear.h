@@ -1,8 +1,8 @@
 // Arguments and launch limits of the linear kernels, shared with their binding.
 #pragma once
 
+#include "common/fused_add_rms_norm.h"
 #include "common/packed_weight.h"
-#include "common/stream_norm.h"
 #include "common/tensor_core.h"
 #include "common/warp.h"
 
@@ -25,7 +25,7 @@ struct GemvArgs {
   PackedWeight weight;
   QuadShare share;
   const void* x;
-  StreamNorm norm;  // for the kernels that norm x first
+  FusedAddRmsNorm norm;  // for the kernels that norm x first
   void* out;
 };
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from inference_patches.formats.packed import GROUP
-from inference_patches.ops import stream_norm
-from inference_patches.ops.stream_norm import MAX_WIDTH, Norm, Normed
+from inference_patches.ops import fused_add_rms_norm
+from inference_patches.ops.fused_add_rms_norm import MAX_WIDTH, Norm, Normed
 from inference_patches.runtime import devices
 from inference_patches.runtime.ranks.peer_channel import PeerChannel
 from inference_patches.runtime.ranks.topology import Pair
@@ -18,7 +18,7 @@ from inference_patches.runtime.ranks.topology import Pair
 
 def prepare(device: torch.device) -> None:
     devices.load("all_reduce", device)
-    stream_norm.prepare(device)
+    fused_add_rms_norm.prepare(device)
 
 
 def refusal(x: torch.Tensor) -> str | None:
@@ -51,4 +51,4 @@ def reduce_into(out: torch.Tensor, x: torch.Tensor, channel: PeerChannel) -> Non
 
 def reduce_and_norm_into(out: Normed, x: torch.Tensor, norm: Norm, channel: PeerChannel) -> None:
     """With the bits of `reduce_into`, followed by the stream's norm."""
-    _launch(out.values, x, stream_norm.native_norm(x, norm, out.sum), channel)
+    _launch(out.values, x, fused_add_rms_norm.native_norm(x, norm, out.sum), channel)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from inference_patches.formats.packed import PackedWeight
-from inference_patches.ops import gated_product, library, linear, stream_norm
-from inference_patches.ops.stream_norm import Norm
+from inference_patches.ops import act_and_mul, fused_add_rms_norm, library, linear
+from inference_patches.ops.fused_add_rms_norm import Norm
 from inference_patches.runtime import devices, native
 
 Result = tuple[torch.Tensor, torch.Tensor]  # the product, and the norm's sum or else nothing
@@ -19,8 +19,8 @@ _MAX_NORMED_WIDTH = native.limit("gemv_width")  # one block must hold all of x
 
 def prepare(device: torch.device) -> None:
     linear.prepare(device)
-    stream_norm.prepare(device)
-    gated_product.prepare(device)
+    fused_add_rms_norm.prepare(device)
+    act_and_mul.prepare(device)
 
 
 def norms_on_the_way(x: torch.Tensor) -> bool:
@@ -31,8 +31,8 @@ def norms_on_the_way(x: torch.Tensor) -> bool:
 def normed_apart(x: torch.Tensor, norm: Norm | None, total: torch.Tensor) -> torch.Tensor:
     if norm is None:
         return x
-    normed = stream_norm.Normed(x.new_empty(x.shape), total)
-    stream_norm.norm_into(normed, x, norm)
+    normed = fused_add_rms_norm.Normed(x.new_empty(x.shape), total)
+    fused_add_rms_norm.norm_into(normed, x, norm)
     return normed.values
 
 
@@ -41,14 +41,16 @@ def kernel_input(
 ) -> tuple[torch.Tensor, tuple[object, ...] | None]:
     """x, and the norm that is left to the kernel. Either way `total` gets the sum."""
     if norm is not None and x.is_cuda and norms_on_the_way(x):
-        return devices.aligned(x), stream_norm.native_norm(x, norm, total)
+        return devices.aligned(x), fused_add_rms_norm.native_norm(x, norm, total)
     return normed_apart(x, norm, total), None
 
 
 def unfused(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool) -> Result:
-    x, total = (x, x.new_empty(0)) if norm is None else stream_norm.stream_norm(x, norm)
+    x, total = (
+        (x, x.new_empty(0)) if norm is None else fused_add_rms_norm.fused_add_rms_norm(x, norm)
+    )
     out = linear.linear(x, weight)
-    return gated_product.activate(out) if gated else out, total
+    return act_and_mul.activate(out) if gated else out, total
 
 
 def linear_into(
@@ -61,13 +63,13 @@ def linear_into(
     if x.is_cuda and linear.reads_packed(x):
         linear.launch(out, x, weight, native_norm, gated)
     elif gated:
-        gated_product.activate_into(out, linear.linear(x, weight))
+        act_and_mul.activate_into(out, linear.linear(x, weight))
     else:
         linear.linear_into(out, x, weight)
 
 
 def allocate_sum(x: torch.Tensor, norm_weight: torch.Tensor | None) -> torch.Tensor:
-    return x.new_empty(0) if norm_weight is None else stream_norm.allocate_sum(x)
+    return x.new_empty(0) if norm_weight is None else fused_add_rms_norm.allocate_sum(x)
 
 
 def optional_norm(residual: Any, weight: torch.Tensor | None, eps: float) -> Norm | None:
@@ -87,7 +89,7 @@ def _run(x: torch.Tensor, *fields: Any) -> Result:
 
 
 _op = library.define(
-    f"fused_linear(Tensor x, {stream_norm.SCHEMA}, bool gated, {library.weight_schema()})"
+    f"fused_linear(Tensor x, {fused_add_rms_norm.SCHEMA}, bool gated, {library.weight_schema()})"
     " -> (Tensor, Tensor)",
     _run,
     _allocate,

@@ -12,7 +12,7 @@ import torch
 
 from inference_patches import envs
 from inference_patches.formats.packed import PackedWeight
-from inference_patches.ops import fused_linear, library, linear, stream_norm
+from inference_patches.ops import fused_add_rms_norm, fused_linear, library, linear
 from inference_patches.runtime import devices, native
 
 MAX_TOKENS = native.limit("projection_tokens")
@@ -112,7 +112,7 @@ def gdn_projection(
 def project_stream_into(
     outputs: Outputs,
     x: torch.Tensor,
-    norm: stream_norm.Norm | None,
+    norm: fused_add_rms_norm.Norm | None,
     qkvz: PackedWeight,
     ba: PackedWeight,
 ) -> None:
@@ -139,7 +139,8 @@ def _run_stream(x: torch.Tensor, *fields: Any) -> Outputs:
 
 
 _stream_op = library.define(
-    f"gdn_stream_projection(Tensor x, {stream_norm.SCHEMA}, {library.weight_schema('qkvz_')}, "
+    f"gdn_stream_projection(Tensor x, {fused_add_rms_norm.SCHEMA}, "
+    f"{library.weight_schema('qkvz_')}, "
     f"{library.weight_schema('ba_')}) -> (Tensor, Tensor, Tensor)",
     _run_stream,
     _allocate_stream,
@@ -147,7 +148,7 @@ _stream_op = library.define(
 
 
 def project_stream(
-    x: torch.Tensor, norm: stream_norm.Norm | None, qkvz: PackedWeight, ba: PackedWeight
+    x: torch.Tensor, norm: fused_add_rms_norm.Norm | None, qkvz: PackedWeight, ba: PackedWeight
 ) -> Outputs:
     outputs: Outputs = _stream_op(x, *(fused_linear.NO_NORM if norm is None else norm), *qkvz, *ba)
     return outputs

@@ -6,7 +6,7 @@ import torch
 
 from inference_patches.formats import packed
 from inference_patches.formats.packed import GROUP, PackedWeight
-from inference_patches.ops import gated_product, linear
+from inference_patches.ops import act_and_mul, linear
 from inference_patches.runtime import devices, native
 
 MAX_EXPERTS, MAX_CHOICES = native.limit("experts"), native.limit("chosen_experts")
@@ -89,7 +89,7 @@ def _reference(x: torch.Tensor, experts: Experts, routing: Routing) -> torch.Ten
     for number in routing.chosen.unique().tolist():
         gate_up, down = experts.single(number)
         pairs = (routing.chosen == number).nonzero(as_tuple=True)
-        inner = gated_product.activate(linear.reference(x[pairs[0]], gate_up))
+        inner = act_and_mul.activate(linear.reference(x[pairs[0]], gate_up))
         outputs[pairs] = inner.float() @ packed.unpack(down).T
     return (outputs * routing.weights[..., None]).sum(dim=1)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from inference_patches.formats.packed import PackedWeight
-from inference_patches.ops import gated_product, gdn_projection, library, linear, moe
+from inference_patches.ops import act_and_mul, gdn_projection, library, linear, moe
 from inference_patches.runtime import devices, native
 
 _MAX_SHARED_WIDTH = native.limit("shared_width")
@@ -37,7 +37,7 @@ def _is_small(gate_up: torch.Tensor) -> bool:
 
 def _shared_output(gate_up: torch.Tensor, down: PackedWeight) -> torch.Tensor:
     if not _is_small(gate_up):
-        return linear.linear(gated_product.activate(gate_up), down)
+        return linear.linear(act_and_mul.activate(gate_up), down)
     out = gate_up.new_empty(len(gate_up), down.rows)
     devices.launch("moe.shared_expert", out.device, (gate_up, linear.native_weight(down), out))
     return out

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from inference_patches.ops import attention, stream_norm
+from inference_patches.ops import attention, fused_add_rms_norm
 from inference_patches.runtime import devices, native
 
 _UNIT, _AXES = native.limit("unit_values"), 3
@@ -59,7 +59,9 @@ def allocate(projected: torch.Tensor, cache: attention.PagedCache) -> Outputs:
 def reference(
     heads: torch.Tensor, weight: torch.Tensor, positions: torch.Tensor, layer: Layer
 ) -> torch.Tensor:
-    normed = stream_norm.reference(heads, stream_norm.Norm(None, weight, layer.eps)).values
+    normed = fused_add_rms_norm.reference(
+        heads, fused_add_rms_norm.Norm(None, weight, layer.eps)
+    ).values
     half = len(layer.axes)
     rows = positions[layer.axes.long()].T.repeat(1, 2)
     cosines, sines = layer.table.gather(0, rows)[:, None].float().chunk(2, dim=-1)

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 import torch
 
 from inference_patches.formats.schemes import Scheme
-from inference_patches.ops import attention, gated_norm, gated_product, gdn_core, moe, stream_norm
+from inference_patches.ops import (
+    act_and_mul,
+    attention,
+    fused_add_rms_norm,
+    gated_norm,
+    gdn_core,
+    moe,
+)
 from inference_patches.ops.hc import contract as hc
 from inference_patches.plan.facts import Heads, Model, Server
 
@@ -52,9 +59,9 @@ def of_decoder_layer(model: Model, server: Server) -> str | None:
     if model.has_gdn_experts:
         if server.flags.batch_invariant:  # experts' bits follow the size of the step
             return "its MLP is a mixture of experts"
-    elif model.text["intermediate_size"] // server.ranks % gated_product.UNIT:
-        return f"a rank's MLP is not a multiple of {gated_product.UNIT} wide"
-    return stream_norm.weight_refusal(_weight(server, model.text["hidden_size"]))
+    elif model.text["intermediate_size"] // server.ranks % act_and_mul.UNIT:
+        return f"a rank's MLP is not a multiple of {act_and_mul.UNIT} wide"
+    return fused_add_rms_norm.weight_refusal(_weight(server, model.text["hidden_size"]))
 
 
 def of_dflash2(model: Model, server: Server) -> str | None:
@@ -70,15 +77,15 @@ def of_dflash2(model: Model, server: Server) -> str | None:
         "its activation is not SiLU": settings.get("hidden_act", "silu") != "silu",
         f"its heads do not split {ranks} ways": text["num_attention_heads"] % ranks
         or (kv_heads % ranks and ranks % kv_heads),
-        f"a rank's MLP is not a multiple of {gated_product.UNIT} wide": (
-            text["intermediate_size"] % (ranks * gated_product.UNIT)
+        f"a rank's MLP is not a multiple of {act_and_mul.UNIT} wide": (
+            text["intermediate_size"] % (ranks * act_and_mul.UNIT)
         ),
         "the model runs in pipeline stages": server.stages > 1,
     }
     return (
         first(variants)
         or of_attention(model.heads(server), server)
-        or stream_norm.weight_refusal(_weight(server, text["hidden_size"]))
+        or fused_add_rms_norm.weight_refusal(_weight(server, text["hidden_size"]))
     )
 
 
@@ -90,8 +97,8 @@ def of_experts(model: Model, server: Server, scheme: Scheme) -> str | None:
         "LoRA is on": server.has_lora,
         "expert or data parallelism is on": server.spreads_experts,
         "their activation is not SiLU": text.get("hidden_act", "silu") != "silu",
-        f"a rank's shared expert is not a multiple of {gated_product.UNIT} wide": (
-            shared <= 0 or shared % (ranks * gated_product.UNIT)
+        f"a rank's shared expert is not a multiple of {act_and_mul.UNIT} wide": (
+            shared <= 0 or shared % (ranks * act_and_mul.UNIT)
         ),
         f"{ranks} ranks would cut a group of {scheme.input_granule} {scheme.name} values": (
             ranks > 1 and width % (ranks * scheme.input_granule)

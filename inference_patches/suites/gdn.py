@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import gated_norm, gdn_projection, read_floor
 from inference_patches.suites import baselines
 from inference_patches.suites.support import timing

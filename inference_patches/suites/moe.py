@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inference_patches.formats.packed import PackedWeight, pack_fp16
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import moe, moe_block, read_floor
 from inference_patches.suites.support import timing

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from inference_patches.checkpoints import architecture, names
-from inference_patches.formats.rounding import quantize
+from inference_patches.formats.quantize import quantize
 from inference_patches.formats.stored_linear import E4M3_MAX, to_e4m3
 from inference_patches.synthetic import configs
 from inference_patches.synthetic.shapes import ModelShape

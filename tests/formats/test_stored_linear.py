@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from inference_patches.errors import CheckpointError
 from inference_patches.formats import packed, schemes, stored_linear
-from inference_patches.formats.rounding import pack, quantize
+from inference_patches.formats.quantize import pack, quantize
 from tests.oracles.weights import dense, random_stored
 
 

@@ -8,7 +8,7 @@ from inference_patches.checkpoints import files, footprint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
-from inference_patches.formats.rounding import quantize
+from inference_patches.formats.quantize import quantize
 from inference_patches.runtime import toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
 from inference_patches.serving import doctor

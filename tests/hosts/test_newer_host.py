@@ -98,7 +98,7 @@ def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("baseline", ["routed_norm", "truncation", "hyper_connection"])
+@pytest.mark.parametrize("baseline", ["routed_norm", "top_k_top_p", "hyper_connection"])
 def test_the_doctor_and_the_baselines_of_verify_and_bench_need_no_compiled_library(
     checkpoint, baseline
 ):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference_patches import envs
-from inference_patches.ops import attention, gated_product
+from inference_patches.ops import act_and_mul, attention
 from inference_patches.ops.attention import CAUSAL, prefill
 from inference_patches.runtime import devices, workspace
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
@@ -240,7 +240,7 @@ def test_prefill_with_a_window_or_in_a_block(device, e4m3, mask):
 def test_prefills_gates_have_the_bits_of_a_product_behind_it(device, route):
     drawn = sample(RANK_OF_27B, [(40, 300)], False, device)
     gates, plain = torch.randn_like(drawn.queries), prefilled(drawn).flatten(1)
-    gated_product.product_into(plain, plain, gates.flatten(1), silu=False)
+    act_and_mul.product_into(plain, plain, gates.flatten(1), silu=False)
     assert same_bits(prefilled(drawn, gates=gates).flatten(1), plain)
 
 

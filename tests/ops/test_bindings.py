@@ -5,7 +5,7 @@ from operator import attrgetter
 import pytest
 import torch
 
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops.linear import native_weight
 from inference_patches.runtime import devices, native
 from tests.oracles.weights import random_stored
@@ -55,7 +55,7 @@ def cache(*size, scales=1):
     return half(*(size or (3, 2, 16, 2, 64))), torch.ones(scales), torch.ones(scales)
 
 
-def stream_norm(tokens):
+def fused_add_rms_norm(tokens):
     return torch.zeros(tokens, 32), half(32), 1e-6, torch.zeros(tokens, 32)
 
 
@@ -78,7 +78,12 @@ VALID = {
     "dequantize": {"weight": FP8, "columns": 32, "workspace": half(256)},
     "gdn_projection": {
         "x": half(1, 32),
-        **{"norm": stream_norm(1), "qkvz": FP8, "ba": weight("fp16", 4), "is_invariant": False},
+        **{
+            "norm": fused_add_rms_norm(1),
+            "qkvz": FP8,
+            "ba": weight("fp16", 4),
+            "is_invariant": False,
+        },
         **{"qkv": half(1, 5), "z": half(1, 3), "b": half(1, 2), "a": half(1, 2)},
         "cleared": half(1, 3),
     },
@@ -126,7 +131,7 @@ VALID = {
         **{"eps": 1e-6, "silu": True, "arrivals": ints(6)},
         **{"readouts": torch.zeros(2, 256), "out": half(2, 256)},
     },
-    "stream_norm": {"x": half(2, 32), "norm": stream_norm(2), "out": half(2, 32)},
+    "fused_add_rms_norm": {"x": half(2, 32), "norm": fused_add_rms_norm(2), "out": half(2, 32)},
     "all_reduce": {
         "x": half(2, 32),
         "norm": None,
@@ -134,7 +139,7 @@ VALID = {
         "peers": None,
         "partners": None,
     },
-    "gated_product": {"x": half(2, 32)[:, 16:], "z": half(2, 16), "silu": True, "out": half(2, 16)},
+    "act_and_mul": {"x": half(2, 32)[:, 16:], "z": half(2, 16), "silu": True, "out": half(2, 16)},
     "rotary.fused": {
         **{"projected": half(2, 512), "norms": (half(64), half(64), 1e-6)},
         "rotation": (ints(3, 2).long(), ints(8).byte(), half(9, 16)),
@@ -170,7 +175,7 @@ VALID = {
         ("linear", {"x": half(2, 32).bfloat16()}, "x must have dtype float16"),
         ("linear", {"x": half(32)}, r"x must have shape \[any, any\], not \[32\]"),
         ("linear", {"x": half(0, 32)}, "x must have shape"),
-        ("linear", {"norm": stream_norm(2)}, "one token of up to 5120"),
+        ("linear", {"norm": fused_add_rms_norm(2)}, "one token of up to 5120"),
         ("linear", {"weight": weight("fp8", 12), "gated": True}, "multiple of 8 rows"),
         ("linear", {"x": half(2, 64)[:, :32]}, "x must be contiguous"),
         ("linear", {"x": half(65)[1:].view(2, 32)}, "x must be aligned to 16 bytes"),
@@ -243,10 +248,10 @@ VALID = {
         ("gdn_core.step", gdn(longest=9), "at most 8 tokens"),
         ("gdn_core.step", {"arrivals": ints(1)}, "a counter for each"),
         ("gdn_core.step", {"readouts": torch.zeros(1, 256)}, "readouts must have shape"),
-        ("stream_norm", {"x": half(2, 8208)}, "up to 8192"),
-        ("stream_norm", {"norm": stream_norm(1)}, "residual must have shape"),
+        ("fused_add_rms_norm", {"x": half(2, 8208)}, "up to 8192"),
+        ("fused_add_rms_norm", {"norm": fused_add_rms_norm(1)}, "residual must have shape"),
         ("all_reduce", {"x": half(2, 24)}, "a multiple of 16 wide"),
-        ("gated_product", {"x": half(2, 20)[:, :16]}, "x must be aligned"),
+        ("act_and_mul", {"x": half(2, 20)[:, :16]}, "x must be aligned"),
         ("rotary.fused", {"projected": half(2, 448)}, "projected must have shape"),
         ("rotary.fused", {"cache": cache(3, 2, 16, 1, 128)}, "as wide as the queries'"),
         ("rotary.fused", {"gates": None}, r"projected must have shape \[2, 384\]"),

@@ -1,10 +1,16 @@
-"""The stream's norm and the gated product, alone and inside the linears."""
+"""fused_add_rms_norm and act_and_mul, alone and inside the linears."""
 
 import pytest
 import torch
 
-from inference_patches.formats.rounding import pack
-from inference_patches.ops import fused_linear, gated_product, gdn_projection, linear, stream_norm
+from inference_patches.formats.quantize import pack
+from inference_patches.ops import (
+    act_and_mul,
+    fused_add_rms_norm,
+    fused_linear,
+    gdn_projection,
+    linear,
+)
 from inference_patches.runtime import devices
 from inference_patches.suites.decode.samples import norm_sample
 from tests.oracles.weights import dense, random_stored, roundings
@@ -23,7 +29,7 @@ def test_the_norm_agrees_with_fp64_and_keeps_its_sum_in_fp32(device, width, has_
     (out, intact), (total, also_intact) = (
         poisoned(33, width, device, dtype) for dtype in (torch.half, torch.float)
     )
-    stream_norm.norm_into(stream_norm.Normed(out, total), x, norm)
+    fused_add_rms_norm.norm_into(fused_add_rms_norm.Normed(out, total), x, norm)
     exact = x.double() + (norm.residual if has_residual else 0)
     assert intact() and also_intact() and total.equal(exact.float())
     exact = exact / (exact.square().mean(1, keepdim=True) + 1e-6).sqrt()
@@ -31,11 +37,11 @@ def test_the_norm_agrees_with_fp64_and_keeps_its_sum_in_fp32(device, width, has_
 
 
 @pytest.mark.parametrize("silu", [True, False])
-def test_the_gated_product_agrees_with_fp64_for_every_gate(device, silu):
+def test_act_and_mul_agrees_with_fp64_for_every_gate(device, silu):
     z = torch.arange(-(2**15), 2**15).short().view(torch.half).nan_to_num().view(16, -1).to(device)
     x = activations(16, 2 * z.shape[1], device)[:, 8 : 8 + z.shape[1]].clamp(-1, 1)
     out, intact = poisoned(*z.shape, device)
-    gated_product.product_into(out, x, z, silu)
+    act_and_mul.product_into(out, x, z, silu)
     exact = x.double() / (1 + (-z.double()).exp()) * (z if silu else 1)
     assert intact()
     torch.testing.assert_close(out.double(), exact, rtol=2**-11 * 1.01, atol=2**-24)
@@ -85,7 +91,7 @@ def test_the_gdn_projection_keeps_the_bits_of_a_norm_and_two_linears(device, for
         sizes = (132, torch.half), (36, torch.half), (2560, torch.float)
         outputs, guards = zip(*(poisoned(tokens, n, device, t) for n, t in sizes), strict=True)
         gdn_projection.project_stream_into(outputs, x, norm, qkvz, ba)
-        normed, total = stream_norm.stream_norm(x, norm)
+        normed, total = fused_add_rms_norm.fused_add_rms_norm(x, norm)
         expected = linear.linear(normed, qkvz), linear.linear(normed, ba), total
         assert all(intact() for intact in guards) and all(map(same_bits, outputs, expected))
 
@@ -117,7 +123,7 @@ def test_opcheck(device, tokens):
     weight, ba = (pack(random_stored(format, 16, 64, device)) for format in ("fp8", "fp16"))
     ops = torch.ops.inference_patches
     for op, arguments in (
-        (ops.stream_norm, (x, *norm)),
+        (ops.fused_add_rms_norm, (x, *norm)),
         (ops.activate, (x,)),
         (ops.fused_linear, (x, *norm, True, *weight)),
         (ops.fused_linear, (x, None, None, 0.0, False, *weight)),
@@ -129,8 +135,8 @@ def test_opcheck(device, tokens):
 def test_an_input_outside_the_contract_is_named(device):
     x, norm = norm_sample(2, 64, device)
     with pytest.raises(ValueError, match="residual is not float32"):
-        stream_norm.stream_norm(x, norm._replace(residual=norm.residual.half()))
+        fused_add_rms_norm.fused_add_rms_norm(x, norm._replace(residual=norm.residual.half()))
     with pytest.raises(ValueError, match="not a multiple of 16"):
-        stream_norm.stream_norm(x[:, :24], norm._replace(weight=norm.weight[:24]))
+        fused_add_rms_norm.fused_add_rms_norm(x[:, :24], norm._replace(weight=norm.weight[:24]))
     with pytest.raises(ValueError, match="multiple of 8"):
-        gated_product.activate(x[:, :8])
+        act_and_mul.activate(x[:, :8])

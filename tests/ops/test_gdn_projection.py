@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from inference_patches.formats.packed import pack_fp16
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import gdn_projection, linear
 from inference_patches.runtime import devices
 from tests.oracles.weights import dense, random_stored, roundings

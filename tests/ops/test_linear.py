@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference_patches.formats import schemes
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
 from tests.oracles.weights import dense, random_stored, roundings

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from inference_patches.formats.packed import pack_fp16
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import linear, moe, moe_block
 from tests.oracles.weights import dense, random_stored, rounding_variance
 from tests.support.experts import random_experts

@@ -3,7 +3,7 @@ import torch
 from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from inference_patches.ops import attention, gated_product, rotary
+from inference_patches.ops import act_and_mul, attention, rotary
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
 from inference_patches.suites.decode.samples import rotary_sample
 from tests.oracles.weights import roundings
@@ -88,14 +88,14 @@ def test_an_overflow_that_an_e4m3_cache_would_hide_reaches_its_own_queries(devic
     assert out.queries.isnan().any(dim=2).nonzero().tolist() == [[1, 3], [1, 4], [1, 5]]
 
 
-def test_attentions_own_gate_has_the_bits_of_a_gated_product(device):
+def test_attentions_own_gate_has_the_bits_of_act_and_mul(device):
     queries, cache, batch, scale, _ = sample(RANK_OF_27B, [(1, 900), (4, 33), (2, 2)], True, device)
     gates = 3 * torch.randn_like(queries)
     fused, plain = torch.full_like(queries, torch.nan), torch.empty_like(queries)
     attention.decode_into(fused, queries, cache, batch, scale, 4, gates)
     attention.decode_into(plain, queries, cache, batch, scale, 4)
     assert roundings(fused, (plain.double() * gates.double().sigmoid()).cpu()) <= 1.1
-    gated_product.product_into(plain.flatten(1), plain.flatten(1), gates.flatten(1), silu=False)
+    act_and_mul.product_into(plain.flatten(1), plain.flatten(1), gates.flatten(1), silu=False)
     assert same_bits(fused, plain)
 
 

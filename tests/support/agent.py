@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from inference_patches.formats.rounding import quantize
+from inference_patches.formats.quantize import quantize
 from tests.oracles import model as oracle
 from tests.support import served
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from inference_patches.formats.rounding import quantize
+from inference_patches.formats.quantize import quantize
 from inference_patches.synthetic import shapes
 from inference_patches.synthetic.drafter import write_drafter
 from tests.oracles import model as oracle

@@ -1,4 +1,4 @@
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import moe
 from tests.oracles.weights import dense, random_stored
 

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from inference_patches.formats.rounding import quantize
+from inference_patches.formats.quantize import quantize
 from tests.oracles.model import dequantized_state
 from tests.support.checkpoints import altered
 

@@ -38,7 +38,7 @@ class Norm {
     }
   }
 
-  StreamNorm fields() const {
+  FusedAddRmsNorm fields() const {
     if (!*this) return {};
     return {static_cast<const float*>(residual_ ? residual_->data() : nullptr), weight_->data(),
             static_cast<float*>(sum_->data()), eps_};

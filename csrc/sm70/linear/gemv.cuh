@@ -6,16 +6,16 @@
 #pragma once
 
 #include "common/activations.cuh"
+#include "common/fused_add_rms_norm.cuh"
 #include "common/quads.cuh"
 #include "common/reductions.cuh"
-#include "common/stream_norm.cuh"
 #include "sm70/linear.h"
 
 template <bool kLong>
 struct StoredInput {
   static constexpr bool kIsNormed = false, kTakesPasses = kLong;
   const void* x;
-  const StreamNorm& unused;
+  const FusedAddRmsNorm& unused;
 
   __device__ __forceinline__ HalfGroup load(int group, int) const {
     return HalfGroup::load(x, group);
@@ -30,7 +30,7 @@ using LongInput = StoredInput<true>;
 struct NormedInput {
   static constexpr bool kIsNormed = true, kTakesPasses = false;
   const void* x;
-  const StreamNorm& norm;
+  const FusedAddRmsNorm& norm;
 
   __device__ __forceinline__ HalfGroup load(int group, int groups) const {
     return NormedGroup(norm, 0, groups).apply(HalfGroup::early(x, group), blockIdx.x == 0);

@@ -74,7 +74,7 @@ __device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const Quad& 
   }
 }
 
-// A warp's 32 rows. In a gated product, 16 are the gate's and 16 are up rows.
+// A warp's 32 rows. With SwiGLU, 16 are the gate's and 16 are up rows.
 struct RowTile {
   const PackedWeight& weight;
   unsigned index;

@@ -24,7 +24,7 @@ __device__ __forceinline__ void gate_up(const ExpertArgs& args, int token, int p
   const PackedWeight weight = expert_of(args.weight, expert);
   const HalfGroup* x = static_cast<const HalfGroup*>(args.x) + token * weight.groups;
   __half* out = static_cast<__half*>(args.out) + pair * (weight.rows / 2);
-  gemv<Quad, 2>(weight, PlainInput{x, StreamNorm{}}, range_of(args.share, blockIdx.x),
+  gemv<Quad, 2>(weight, PlainInput{x, FusedAddRmsNorm{}}, range_of(args.share, blockIdx.x),
                 [out](int output, __half value) { out[output] = value; });
 }
 

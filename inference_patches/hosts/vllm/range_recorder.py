@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.model_executor.layers.linear import LinearBase
 
 from inference_patches.formats.packed import PackedWeight
-from inference_patches.ops import gated_product, linear, moe, moe_block
+from inference_patches.ops import act_and_mul, linear, moe, moe_block
 
 
 class _Peaks(TorchDispatchMode):
@@ -40,8 +40,8 @@ class _Peaks(TorchDispatchMode):
             for stack, weight in zip(experts, experts.single(number), strict=True):
                 out = linear.linear(rows, weight)
                 self.note_linear(self._names[stack.codes.data_ptr()], rows, out)
-                rows = gated_product.activate(out)
-        rows = gated_product.activate(shared_gate_up)
+                rows = act_and_mul.activate(out)
+        rows = act_and_mul.activate(shared_gate_up)
         name = self._names[shared_down.codes.data_ptr()]
         self.note_linear(name, rows, linear.linear(rows, shared_down))
 

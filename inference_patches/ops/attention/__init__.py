@@ -2,7 +2,7 @@
 
 import torch
 
-from inference_patches.ops import gated_product
+from inference_patches.ops import act_and_mul
 from inference_patches.ops.attention.cache import PagedCache, gather_into, with_overflow, write
 from inference_patches.ops.attention.decode import CAUSAL, Batch, Mask, decode_into
 from inference_patches.ops.attention.prefill import prefill_into
@@ -26,7 +26,7 @@ _MAX_KV_HEADS = 64  # a prefill's keys then fit the workspace
 
 def prepare(device: torch.device) -> None:
     devices.load("attention", device)
-    gated_product.prepare(device)
+    act_and_mul.prepare(device)
     workspace.reserve(device)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from inference_patches import envs
-from inference_patches.ops import gated_product
+from inference_patches.ops import act_and_mul
 from inference_patches.ops.attention.cache import PagedCache, read
 from inference_patches.runtime import devices, workspace
 
@@ -45,7 +45,7 @@ def reference_row(
     grouped = query.float().unflatten(0, (len(keys), -1))
     out.copy_(((grouped @ keys.mT * scale).softmax(dim=-1) @ values).flatten(0, 1))
     if gates is not None:
-        gated_product.product_into(out, out, gates, silu=False)
+        act_and_mul.product_into(out, out, gates, silu=False)
 
 
 def _launch(
@@ -99,7 +99,7 @@ def decode_into(
 ) -> None:
     """All are [token, head, size]. Rows of a sequence with over `max_queries` are left alone.
 
-    The sigmoid of `gates` multiplies the result, with the bits of a gated product behind it.
+    The sigmoid of `gates` multiplies the result, with the bits of an act_and_mul behind it.
     """
     if out.is_cuda:
         contexts = *batch, False, max_queries

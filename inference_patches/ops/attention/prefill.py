@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from inference_patches import envs
-from inference_patches.ops import gated_product
+from inference_patches.ops import act_and_mul
 from inference_patches.ops.attention.cache import PagedCache, gather_into
 from inference_patches.ops.attention.decode import CAUSAL, Mask, sequence_into
 from inference_patches.runtime import devices, native, workspace
@@ -131,4 +131,4 @@ def prefill_into(
         length += part.shape[1]
         _by_products(target, part, cache, table, length, scale)
     if gates is not None:
-        gated_product.product_into(out.flatten(1), out.flatten(1), gates.flatten(1), silu=False)
+        act_and_mul.product_into(out.flatten(1), out.flatten(1), gates.flatten(1), silu=False)

@@ -85,7 +85,7 @@ def routed_norm() -> Callable[..., torch.Tensor]:
     return routed_norm
 
 
-def truncation() -> Callable[..., torch.Tensor]:
+def top_k_top_p() -> Callable[..., torch.Tensor]:
     """Top-k and top-p as vLLM applies them to fewer than eight rows: (logits, k, p)."""
     _keep_libraries_out()
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch

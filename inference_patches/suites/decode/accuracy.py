@@ -7,16 +7,16 @@ import torch
 from torch.nn import functional
 
 from inference_patches import envs
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import (
+    act_and_mul,
     attention,
+    fused_add_rms_norm,
     fused_linear,
-    gated_product,
     gdn_core,
     gdn_projection,
     linear,
     rotary,
-    stream_norm,
 )
 from inference_patches.suites.attention.samples import RANK_OF_27B, sample
 from inference_patches.suites.decode import samples
@@ -37,12 +37,14 @@ def _check_elementwise(device: torch.device) -> Iterator[Check]:
     x, norm = samples.norm_sample(5, samples.HIDDEN, device)
     assert norm.residual is not None
     out = GuardedOutput(len(x), x.shape[1], device)
-    stream_norm.norm_into(stream_norm.Normed(out.target(), stream_norm.allocate_sum(x)), x, norm)
+    fused_add_rms_norm.norm_into(
+        fused_add_rms_norm.Normed(out.target(), fused_add_rms_norm.allocate_sum(x)), x, norm
+    )
     exact = _normed(x.double() + norm.residual, norm.weight)
     yield close_to_fp64("add + norm", out.result(), exact, _ONE_ROUNDING)
     gate, up = x.double().chunk(2, dim=1)
     exact = gate / (1 + (-gate).exp()) * up
-    yield close_to_fp64("SiLU x up", gated_product.activate(x), exact, _ONE_ROUNDING)
+    yield close_to_fp64("SiLU x up", act_and_mul.activate(x), exact, _ONE_ROUNDING)
 
 
 def _check_linears(format: str, device: torch.device) -> Iterator[Check]:
@@ -148,7 +150,7 @@ def _check_output_gate(device: torch.device) -> Check:
     attention.decode_into(fused, queries, cache, batch, scale, 3, gates)
     attention.decode_into(unfused, queries, cache, batch, scale, 3)
     rows = unfused.flatten(1)
-    gated_product.product_into(rows, rows, gates.flatten(1), silu=False)
+    act_and_mul.product_into(rows, rows, gates.flatten(1), silu=False)
     return same_bits("attention + gate = unfused", [fused], [unfused])
 
 

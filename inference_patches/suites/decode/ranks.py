@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from inference_patches.errors import PeerError
-from inference_patches.ops import all_reduce, stream_norm
+from inference_patches.ops import all_reduce, fused_add_rms_norm
 from inference_patches.suites.decode.samples import HIDDEN, norm_sample
 from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.checks import Check, same_bits
@@ -23,10 +23,12 @@ class Case:
         x, self.norm = norm_sample(tokens, width, team.device)
         self.pairs = team.channels[0].wiring.nvlink_pairs
         self.addends = x.repeat(team.ranks, 1, 1)
-        self.results = [[torch.empty_like(x), *stream_norm.allocate(x)] for _ in team.channels]
+        self.results = [
+            [torch.empty_like(x), *fused_add_rms_norm.allocate(x)] for _ in team.channels
+        ]
         self.calls = []
         for channel, (total, *normed) in zip(team.channels, self.results, strict=True):
-            own, out = self.addends[channel.rank], stream_norm.Normed(*normed)
+            own, out = self.addends[channel.rank], fused_add_rms_norm.Normed(*normed)
             plain = partial(all_reduce.reduce_into, total, own, channel)
             fused = partial(all_reduce.reduce_and_norm_into, out, own, self.norm, channel)
             self.calls.append([plain, fused])
@@ -40,7 +42,7 @@ class Case:
 
     def check(self, case: str) -> Check:
         total = all_reduce.reference(list(self.addends), self.pairs)
-        expected = [total, *stream_norm.stream_norm(total, self.norm)]
+        expected = [total, *fused_add_rms_norm.fused_add_rms_norm(total, self.norm)]
         found = [result for results in self.results for result in results]
         return same_bits(case, found, expected * len(self.results))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from inference_patches.ops import attention, fused_linear, gdn_core, gdn_projection, rotary
-from inference_patches.ops.stream_norm import Norm
+from inference_patches.ops.fused_add_rms_norm import Norm
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads
 from inference_patches.suites.support.weights import random_activations
 

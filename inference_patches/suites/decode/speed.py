@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from inference_patches.formats.rounding import pack
+from inference_patches.formats.quantize import pack
 from inference_patches.ops import (
     all_reduce,
+    fused_add_rms_norm,
     fused_linear,
     gdn_core,
     gdn_projection,
     linear,
     rotary,
-    stream_norm,
 )
 from inference_patches.runtime.ranks.peer_channel import MAX_RANKS
 from inference_patches.runtime.ranks.topology import Link, Wiring
@@ -44,7 +44,7 @@ def _linear_row(case: str, name: str, device: torch.device) -> dict[str, Any]:
             return partial(gdn_projection.project_stream, x, norm, weight, ba)
         return lambda: [
             linear.linear(normed, each)
-            for normed in stream_norm.stream_norm(x, norm)[:1]
+            for normed in fused_add_rms_norm.fused_add_rms_norm(x, norm)[:1]
             for each in (weight, ba)
         ]
 
@@ -66,11 +66,11 @@ def _rotary_call(device: torch.device, fused: bool) -> timing.Call:
 def _all_reduce_row(case: str, tokens: int, link: Link, device: torch.device) -> dict[str, Any]:
     def make_call(fused: bool) -> timing.Call:
         x, norm = samples.norm_sample(tokens, samples.HIDDEN, device)
-        out, total = stream_norm.Normed(*stream_norm.allocate(x)), torch.empty_like(x)
+        out, total = fused_add_rms_norm.Normed(*fused_add_rms_norm.allocate(x)), torch.empty_like(x)
 
         def unfused() -> None:
             all_reduce.reduce_into(total, x, channel)
-            stream_norm.norm_into(out, total, norm)
+            fused_add_rms_norm.norm_into(out, total, norm)
 
         return partial(all_reduce.reduce_and_norm_into, out, x, norm, channel) if fused else unfused
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from inference_patches.formats.rounding import quantize
+from inference_patches.formats.quantize import quantize
 from inference_patches.formats.stored_linear import Stored
 
 

@@ -98,7 +98,7 @@ def _measure(rounds: Rounds, scratch: Path, device: torch.device) -> Report:
         _time(servers, times, notes)
         kernels |= {name: profile.measure(servers[name], scratch / name) for name in servers}
     report = summarize(times, kernels)
-    return Report([*report.rows, cases.truncation_row(device)], notes + report.notes)
+    return Report([*report.rows, cases.top_k_top_p_row(device)], notes + report.notes)
 
 
 def summarize(times: Times, kernels: Mapping[str, list[profile.Kernel]]) -> Report:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from inference_patches.ops import truncation
+from inference_patches.ops import top_k_top_p
 from inference_patches.suites import baselines
 from inference_patches.suites.support import timing, twin
 
@@ -47,14 +47,14 @@ def in_company(server: "Server", clients: int) -> float | None:
         return while_all_decode(list(pool.map(request, range(clients))))
 
 
-def truncation_row(device: torch.device) -> dict[str, Any]:
+def top_k_top_p_row(device: torch.device) -> dict[str, Any]:
     """The twin has a quarter of the vocabulary, but a real rank samples from all of it."""
-    truncation.prepare(device)
+    top_k_top_p.prepare(device)
     logits = 3 * torch.randn(1, _VOCABULARY, device=device)
     k = torch.tensor([_SAMPLING["top_k"]], dtype=torch.int32, device=device)
     p = logits.new_tensor([_SAMPLING["top_p"]])
     row: dict[str, Any] = {"case": f"top-k and top-p of {_VOCABULARY:,} alone"}
-    for name, truncate in {"ours": truncation.truncate, "vllm": baselines.truncation()}.items():
+    for name, truncate in {"ours": top_k_top_p.truncate, "vllm": baselines.top_k_top_p()}.items():
         truncate(logits.clone(), k, p)
         graph = timing.capture(lambda run=truncate: run(logits.clone(), k, p))  # type: ignore[misc]
         row[f"{name}_us"] = round(timing.microseconds_per_replay(graph.replay), 1)

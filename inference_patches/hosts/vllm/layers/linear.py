@@ -25,7 +25,7 @@ from inference_patches.checkpoints.declaration import Declared
 from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.formats import packed, rounding, stored_linear
+from inference_patches.formats import packed, quantize, stored_linear
 from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
@@ -121,7 +121,7 @@ def row_ranges(layer: Any) -> Iterator[torch.Tensor]:
 
 def install_rounded(layer: Any, matrix: Iterable[torch.Tensor], format: str) -> None:
     """Only for a draft, whose every token the model checks."""
-    weight = rounding.rounded(matrix, format)
+    weight = quantize.rounded(matrix, format)
     layer.quant_method = PackedMethod()
     layer.quant_method.install(layer, weight)
 

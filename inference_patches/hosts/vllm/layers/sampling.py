@@ -7,13 +7,13 @@ import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from inference_patches.hosts.vllm import patches
-from inference_patches.ops import truncation
-from inference_patches.ops.truncation import PerRow
+from inference_patches.ops import top_k_top_p
+from inference_patches.ops.top_k_top_p import PerRow
 
 
 @functools.cache
 def install(device: torch.device) -> None:
-    truncation.prepare(device)
+    top_k_top_p.prepare(device)
     hosts = topk_topp_sampler.apply_top_k_top_p
 
     def truncate(logits: torch.Tensor, k: PerRow, p: PerRow, **hints: bool) -> torch.Tensor:
@@ -21,10 +21,10 @@ def install(device: torch.device) -> None:
             return logits
         # vLLM's warm-up passes other dtypes than its steps do.
         k, p = (None if k is None else k.int()), (None if p is None else p.float())
-        if truncation.refusal(logits, k, p):
+        if top_k_top_p.refusal(logits, k, p):
             truncated: torch.Tensor = hosts(logits, k, p, **hints)
             return truncated
-        return truncation.truncate(logits, k, p)
+        return top_k_top_p.truncate(logits, k, p)
 
     for name, module in list(sys.modules.items()):  # each sampler has imported the name
         if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is hosts:

@@ -10,7 +10,7 @@ from inference_patches.formats.packed import GROUP
 from inference_patches.hosts.vllm import logger, patches
 from inference_patches.hosts.vllm.patches import step_outputs
 from inference_patches.ops import all_reduce, all_reduce_race
-from inference_patches.ops.stream_norm import MAX_WIDTH
+from inference_patches.ops.fused_add_rms_norm import MAX_WIDTH
 from inference_patches.runtime.ranks import agreement
 from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel
 

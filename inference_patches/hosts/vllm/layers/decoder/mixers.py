@@ -9,8 +9,8 @@ from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfe
 
 from inference_patches.hosts.vllm.layers.attention import paged
 from inference_patches.hosts.vllm.layers.linear import packed_weight
-from inference_patches.ops import gated_product, gdn_core, gdn_projection, library, rotary
-from inference_patches.ops.stream_norm import Norm
+from inference_patches.ops import act_and_mul, gdn_core, gdn_projection, library, rotary
+from inference_patches.ops.fused_add_rms_norm import Norm
 
 
 def _gdn_step(qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor, layer_name: str) -> None:
@@ -56,7 +56,7 @@ def _gated_attention(
     rotary.apply_into(heads, projected, positions, layer.rotary, cache, slots, fused)
     layer.impl.attend(out.view_as(queries), queries, cache, step, gates if fused else None)
     if not fused:
-        gated_product.product_into(out, out, gates.view_as(out), silu=False)
+        act_and_mul.product_into(out, out, gates.view_as(out), silu=False)
 
 
 gdn_step = library.define(

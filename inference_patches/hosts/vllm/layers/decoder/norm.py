@@ -7,29 +7,29 @@ from vllm.distributed import get_tp_group
 
 from inference_patches import envs
 from inference_patches.hosts.vllm.patches import peer_guard
-from inference_patches.ops import all_reduce, library, stream_norm
-from inference_patches.ops.stream_norm import Norm, Normed
+from inference_patches.ops import all_reduce, fused_add_rms_norm, library
+from inference_patches.ops.fused_add_rms_norm import Norm, Normed
 
 
 def _reduce_and_norm(x: torch.Tensor, fused: bool, *fields: Any) -> Normed:
     if (channel := peer_guard.channel_to_sum(x)) is None:
         if envs.BATCH_INVARIANT.is_on():  # the host's order of summation follows the step's size
             addends = get_tp_group().all_gather(x.unsqueeze(0), dim=0).unbind()
-            return stream_norm.run(all_reduce.reference(addends), *fields)
-        return stream_norm.run(get_tp_group().all_reduce(x), *fields)
+            return fused_add_rms_norm.run(all_reduce.reference(addends), *fields)
+        return fused_add_rms_norm.run(get_tp_group().all_reduce(x), *fields)
     if fused:
-        out = Normed(*stream_norm.allocate(x))
+        out = Normed(*fused_add_rms_norm.allocate(x))
         all_reduce.reduce_and_norm_into(out, x, Norm(*fields), channel)
         return out
     total = x.new_empty(x.shape)
     all_reduce.reduce_into(total, x, channel)
-    return stream_norm.run(total, *fields)
+    return fused_add_rms_norm.run(total, *fields)
 
 
 _reduce_and_norm_op = library.define(
-    f"vllm_all_reduce_norm(Tensor x, bool fused, {stream_norm.SCHEMA}) -> (Tensor, Tensor)",
+    f"vllm_all_reduce_norm(Tensor x, bool fused, {fused_add_rms_norm.SCHEMA}) -> (Tensor, Tensor)",
     _reduce_and_norm,
-    stream_norm.allocate,
+    fused_add_rms_norm.allocate,
 )
 
 
@@ -50,7 +50,7 @@ class DecoderNorm(torch.nn.Module):
     def apply_now(self, x: torch.Tensor, residual: torch.Tensor | None) -> Normed:
         if self.sums_ranks:
             return Normed(*_reduce_and_norm_op(x, self.fused, *self._norm(residual)))
-        return stream_norm.stream_norm(x, self._norm(residual))
+        return fused_add_rms_norm.fused_add_rms_norm(x, self._norm(residual))
 
     def before_linear(
         self, x: torch.Tensor, residual: torch.Tensor | None

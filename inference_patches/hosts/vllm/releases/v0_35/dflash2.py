@@ -14,13 +14,13 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.models.qwen3_dflash2 import DFlash2Qwen3ForCausalLM
 
-from inference_patches.formats import rounding
+from inference_patches.formats import quantize
 from inference_patches.formats.packed import PackedWeight
 from inference_patches.hosts.vllm.layers import attention
 from inference_patches.hosts.vllm.layers.decoder import mixers
 from inference_patches.hosts.vllm.layers.linear import install_rounded, packed_weight, row_ranges
 from inference_patches.ops import fused_linear, linear, rotary
-from inference_patches.ops.stream_norm import Norm, Normed, stream_norm
+from inference_patches.ops.fused_add_rms_norm import Norm, Normed, fused_add_rms_norm
 from inference_patches.plan import Plan
 from inference_patches.plan.routes import DRAFT_FORMAT
 
@@ -54,7 +54,7 @@ def _context_rows(layers: Iterable[Any], norm_weight: torch.Tensor) -> PackedWei
     """Every layer's keys and values, as one linear."""
     blocks = (layer.self_attn for layer in layers)
     ranges = (block.qkv_proj.weight[block.q_size :].float() * norm_weight for block in blocks)
-    return rounding.rounded(ranges, DRAFT_FORMAT)
+    return quantize.rounded(ranges, DRAFT_FORMAT)
 
 
 def _prepare_layer(layer: Any) -> None:
@@ -99,7 +99,9 @@ class VoltaDrafter(DFlash2Qwen3ForCausalLM):
             _prepare_layer(layer)
 
     def _norm(self, x: torch.Tensor, residual: Any, scale: float = _STREAM) -> Normed:
-        return stream_norm(x, Norm(residual, self.no_weight, self.config.rms_norm_eps * scale**2))
+        return fused_add_rms_norm(
+            x, Norm(residual, self.no_weight, self.config.rms_norm_eps * scale**2)
+        )
 
     def forward(
         self, input_ids: torch.Tensor, positions: torch.Tensor, inputs_embeds: Any = None

@@ -88,15 +88,15 @@ def _keep_the_residual_in_fp32() -> None:
     from vllm.models.qwen3_5.nvidia.model import Qwen3_5RMSNorm
     from vllm.platforms import current_platform
 
-    from inference_patches.ops import stream_norm
+    from inference_patches.ops import fused_add_rms_norm
 
-    stream_norm.prepare(torch.empty(0, device=current_platform.device_type).device)
+    fused_add_rms_norm.prepare(torch.empty(0, device=current_platform.device_type).device)
 
     @patches.wrap(Qwen3_5RMSNorm, "forward")
     def in_fp32(forward: Any, norm: Any, x: torch.Tensor, residual: Any = None) -> Any:
-        if residual is None or stream_norm.weight_refusal(norm.weight):
+        if residual is None or fused_add_rms_norm.weight_refusal(norm.weight):
             return forward(norm, x, residual)
-        return stream_norm.run(x, residual.float(), norm.weight.data, norm.variance_epsilon)
+        return fused_add_rms_norm.run(x, residual.float(), norm.weight.data, norm.variance_epsilon)
 
 
 def before_load(plan: Plan, vllm_config: Any) -> None:

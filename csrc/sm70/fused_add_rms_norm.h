@@ -1,11 +1,11 @@
 // Arguments of the residual add and RMSNorm, shared with its binding.
 #pragma once
 
-#include "common/stream_norm.h"
+#include "common/fused_add_rms_norm.h"
 
-struct StreamNormArgs {
+struct FusedAddRmsNormArgs {
   const void* x;
-  StreamNorm norm;
+  FusedAddRmsNorm norm;
   void* out;
   int groups;  // of 16 values, in a token
 };

@@ -1,9 +1,9 @@
-// Arguments of the gated product, shared with its binding.
+// Arguments of act_and_mul, shared with its binding.
 #pragma once
 
-constexpr int kGatedProductThreads = 256;
+constexpr int kActAndMulThreads = 256;
 
-struct GatedProductArgs {
+struct ActAndMulArgs {
   const void* x;
   const void* z;
   void* out;

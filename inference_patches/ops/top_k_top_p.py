@@ -8,7 +8,7 @@ PerRow = torch.Tensor | None
 
 
 def prepare(device: torch.device) -> None:
-    devices.load("truncation", device)
+    devices.load("top_k_top_p", device)
 
 
 def refusal(logits: torch.Tensor, top_k: PerRow, top_p: PerRow) -> str | None:
@@ -35,8 +35,8 @@ def reference_cuts(logits: torch.Tensor, top_k: PerRow, top_p: PerRow) -> torch.
 def truncate(logits: torch.Tensor, top_k: PerRow, top_p: PerRow) -> torch.Tensor:
     """In place. A k of the vocabulary's size, or a p of 1, cuts nothing."""
     if reason := refusal(logits, top_k, top_p):
-        raise ValueError(f"truncation: {reason}")
+        raise ValueError(f"top_k_top_p: {reason}")
     if not logits.is_cuda:
         return logits.masked_fill_(logits < reference_cuts(logits, top_k, top_p), -torch.inf)
-    devices.launch("truncation", logits.device, logits, top_k, top_p)
+    devices.launch("top_k_top_p", logits.device, logits, top_k, top_p)
     return logits

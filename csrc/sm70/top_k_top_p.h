@@ -1,9 +1,9 @@
 // Arguments of top-k and top-p, shared with their binding.
 #pragma once
 
-constexpr int kTruncationThreads = 1024;
+constexpr int kTopKTopPThreads = 1024;
 
-struct TruncationArgs {
+struct TopKTopPArgs {
   float* logits;
   const int* top_k;    // for each row, or null
   const float* top_p;  // for each row, or null

@@ -2,16 +2,16 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from inference_patches.ops import truncation
+from inference_patches.ops import top_k_top_p
 
 LIMITS = [(20, 0.95), (1, 1.0), (None, 0.8), (900, 1.0), (None, 1e-9), (None, 1.0), (7000, 0.999)]
 
 
 def truncated(logits, limits, device):
-    truncation.prepare(device)
+    top_k_top_p.prepare(device)
     top_k = torch.tensor([k or logits.shape[1] for k, _ in limits], dtype=torch.int32)
     top_p = torch.tensor([p for _, p in limits])
-    return truncation.truncate(
+    return top_k_top_p.truncate(
         logits.to(device, copy=True), top_k.to(device), top_p.to(device)
     ).cpu()
 
@@ -48,8 +48,8 @@ def test_a_grammar_may_leave_fewer_tokens_than_k(device):
 
 
 def test_either_limit_may_be_absent(device):
-    truncation.prepare(device)
+    top_k_top_p.prepare(device)
     logits = torch.tensor([[0.1, 0.6, 0.05, 0.25]], device=device).log()
-    by_k = truncation.truncate(logits.clone(), logits.new_tensor([3]).int(), None)
-    by_p = truncation.truncate(logits.clone(), None, logits.new_tensor([0.7]))
+    by_k = top_k_top_p.truncate(logits.clone(), logits.new_tensor([3]).int(), None)
+    by_p = top_k_top_p.truncate(logits.clone(), None, logits.new_tensor([0.7]))
     assert torch.cat((by_k, by_p)).isfinite().tolist() == [[1, 1, 0, 1], [0, 1, 0, 1]]

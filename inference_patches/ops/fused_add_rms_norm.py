@@ -27,7 +27,7 @@ class Normed(NamedTuple):
 
 
 def prepare(device: torch.device) -> None:
-    devices.load("stream_norm", device)
+    devices.load("fused_add_rms_norm", device)
 
 
 def weight_refusal(weight: torch.Tensor) -> str | None:
@@ -59,7 +59,7 @@ def reference(x: torch.Tensor, norm: Norm) -> Normed:
 def native_norm(x: torch.Tensor, norm: Norm, total: torch.Tensor) -> tuple[object, ...]:
     """For any kernel that norms x and leaves the sum in `total`."""
     if reason := refusal(x, norm):
-        raise ValueError(f"stream_norm: {reason}")
+        raise ValueError(f"fused_add_rms_norm: {reason}")
     residual = None if norm.residual is None else devices.aligned(norm.residual)
     return residual, norm.weight, norm.eps, total
 
@@ -75,7 +75,7 @@ def allocate(x: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
 def norm_into(out: Normed, x: torch.Tensor, norm: Norm) -> None:
     native = native_norm(x, norm, out.sum)
     if x.is_cuda and x.shape[0]:
-        devices.launch("stream_norm", x.device, devices.aligned(x), native, out.values)
+        devices.launch("fused_add_rms_norm", x.device, devices.aligned(x), native, out.values)
         return
     for target, values in zip(out, reference(x, norm), strict=True):
         target.copy_(values)
@@ -87,8 +87,8 @@ def run(x: torch.Tensor, *norm: Any) -> Normed:
     return out
 
 
-_op = library.define(f"stream_norm(Tensor x, {SCHEMA}) -> (Tensor, Tensor)", run, allocate)
+_op = library.define(f"fused_add_rms_norm(Tensor x, {SCHEMA}) -> (Tensor, Tensor)", run, allocate)
 
 
-def stream_norm(x: torch.Tensor, norm: Norm) -> Normed:
+def fused_add_rms_norm(x: torch.Tensor, norm: Norm) -> Normed:
     return Normed(*_op(x, *norm))

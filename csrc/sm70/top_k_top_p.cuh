@@ -1,6 +1,6 @@
 // Top-k and top-p without a sort: a block finds a row's lowest surviving logit, bit by bit.
 #include "common/reductions.cuh"
-#include "sm70/truncation.h"
+#include "sm70/top_k_top_p.h"
 
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
@@ -31,15 +31,15 @@ struct Share {
   __device__ __forceinline__ void each(Visit visit) const {
     constexpr int kInFlight = 16;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < vocabulary; first += kInFlight * kTruncationThreads) {
+    for (int first = threadIdx.x; first < vocabulary; first += kInFlight * kTopKTopPThreads) {
       float logits[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int at = first + i * kTruncationThreads;
+        const int at = first + i * kTopKTopPThreads;
         logits[i] = at < vocabulary ? row[at] : MINUS_INFINITY;
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) visit(logits[i], first + i * kTruncationThreads);
+      for (int i = 0; i < kInFlight; ++i) visit(logits[i], first + i * kTopKTopPThreads);
     }
   }
 };
@@ -104,7 +104,7 @@ __device__ __forceinline__ float search(const Leaders& leaders, const Share& sha
   return leaders.may_miss(cut) ? highest_cut(share, target, weigh) : cut;
 }
 
-extern "C" __global__ __launch_bounds__(kTruncationThreads) void truncation(TruncationArgs args) {
+extern "C" __global__ __launch_bounds__(kTopKTopPThreads) void top_k_top_p(TopKTopPArgs args) {
   const Share share{args.logits + size_t(blockIdx.x) * args.vocabulary, args.vocabulary};
   const int top_k = args.top_k ? args.top_k[blockIdx.x] : args.vocabulary;
   const float top_p = args.top_p ? args.top_p[blockIdx.x] : 1.0f;

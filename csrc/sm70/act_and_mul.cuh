@@ -1,10 +1,10 @@
 // out = x * gate(z): an MLP's activation, and attention's output gate.
 #include "common/activations.cuh"
-#include "sm70/gated_product.h"
+#include "sm70/act_and_mul.h"
 
-extern "C" __global__ void gated_product(GatedProductArgs args) {
+extern "C" __global__ void act_and_mul(ActAndMulArgs args) {
   const size_t token = blockIdx.x;
-  const int unit = blockIdx.y * kGatedProductThreads + threadIdx.x;
+  const int unit = blockIdx.y * kActAndMulThreads + threadIdx.x;
   if (unit >= args.units) return;
   const uint4 x = static_cast<const uint4*>(args.x)[token * args.x_stride + unit];
   const uint4 z = static_cast<const uint4*>(args.z)[token * args.z_stride + unit];

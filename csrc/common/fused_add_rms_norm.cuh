@@ -2,15 +2,15 @@
 // stream inlines this, which is why they agree in every bit.
 #pragma once
 
+#include "common/fused_add_rms_norm.h"
 #include "common/packed_weight.h"
 #include "common/reductions.cuh"
-#include "common/stream_norm.h"
 #include "common/units.cuh"
 
 class NormedGroup {
  public:
   // Only loads, so that a caller can start these before it has x.
-  __device__ __forceinline__ NormedGroup(const StreamNorm& norm, size_t token, int groups,
+  __device__ __forceinline__ NormedGroup(const FusedAddRmsNorm& norm, size_t token, int groups,
                                          unsigned thread = threadIdx.x)
       : norm_(norm), groups_(groups), thread_(thread) {
     const int group = min(int(thread), groups - 1);
@@ -63,7 +63,7 @@ class NormedGroup {
 
  private:
   static constexpr int kQuads = kGroupSize / 4;
-  const StreamNorm& norm_;
+  const FusedAddRmsNorm& norm_;
   int groups_;
   unsigned thread_;
   size_t first_quad_;

@@ -4,7 +4,7 @@
 constexpr int kNormMaxThreads = 512;
 
 // sum = x + residual, in FP32; normed = sum / rms(sum) * (1 + weight), rounded once.
-struct StreamNorm {
+struct FusedAddRmsNorm {
   const float* residual;  // null before the first layer
   const void* weight;
   float* sum;

@@ -9,7 +9,7 @@ UNIT = native.limit("unit_values")
 
 
 def prepare(device: torch.device) -> None:
-    devices.load("gated_product", device)
+    devices.load("act_and_mul", device)
 
 
 def refusal(x: torch.Tensor, z: torch.Tensor) -> str | None:
@@ -28,9 +28,9 @@ def reference(x: torch.Tensor, z: torch.Tensor, silu: bool) -> torch.Tensor:
 def product_into(out: torch.Tensor, x: torch.Tensor, z: torch.Tensor, silu: bool) -> None:
     """The gate is z * sigmoid(z) with `silu`, else sigmoid(z). `out` may be x."""
     if reason := refusal(x, z):
-        raise ValueError(f"gated_product: {reason}")
+        raise ValueError(f"act_and_mul: {reason}")
     if x.is_cuda and x.numel():
-        devices.launch("gated_product", x.device, devices.rows(x), devices.rows(z), silu, out)
+        devices.launch("act_and_mul", x.device, devices.rows(x), devices.rows(z), silu, out)
     else:
         out.copy_(reference(x, z, silu))
 

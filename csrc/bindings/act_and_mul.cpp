@@ -1,4 +1,4 @@
-#include "sm70/gated_product.h"
+#include "sm70/act_and_mul.h"
 
 #include "bindings/support/device.h"
 #include "bindings/support/tensor.h"
@@ -6,8 +6,8 @@
 
 namespace {
 
-void gated_product(const py::capsule& x_capsule, const py::capsule& z_capsule, bool silu,
-                   const py::capsule& out_capsule, uintptr_t stream) {
+void act_and_mul(const py::capsule& x_capsule, const py::capsule& z_capsule, bool silu,
+                 const py::capsule& out_capsule, uintptr_t stream) {
   constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
   const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize}, 16, kStrided);
   const int64_t tokens = x.size(0), width = x.size(1);
@@ -16,12 +16,12 @@ void gated_product(const py::capsule& x_capsule, const py::capsule& z_capsule, b
   const Tensor out(out_capsule, "out", kFloat16, {tokens, width});
   const int units = width / kUnitValues;
   Device::at(Tensor::common_device({&x, &z, &out}))
-      .launch("gated_product", {tokens, ceil_div(units, kGatedProductThreads)},
-              kGatedProductThreads, stream,
-              GatedProductArgs{x.data(), z.data(), out.data(), x.first_stride() / kUnitValues,
-                               z.first_stride() / kUnitValues, units, silu});
+      .launch("act_and_mul", {tokens, ceil_div(units, kActAndMulThreads)}, kActAndMulThreads,
+              stream,
+              ActAndMulArgs{x.data(), z.data(), out.data(), x.first_stride() / kUnitValues,
+                            z.first_stride() / kUnitValues, units, silu});
 }
 
-const Binding binding([](py::module_& module) { module.def("gated_product", &gated_product); });
+const Binding binding([](py::module_& module) { module.def("act_and_mul", &act_and_mul); });
 
 }  // namespace
