@@ -29,7 +29,7 @@ def host(tmp_path_factory):
         from vllm.plugins import load_general_plugins
 
         load_general_plugins()
-        from inference_patches.hosts.vllm.cpu.worker import use_references
+        from inference_patches.hosts.vllm.platform.cpu_worker import use_references
 
         use_references()
         with set_current_vllm_config(VllmConfig()):
@@ -54,7 +54,9 @@ def load(host, monkeypatch, caplog):
 
     def load(folder, ranks=1, rank=0, adjust=lambda config: None, can_speculate=True, **arguments):
         if can_speculate:  # a CPU loads a draft well enough
-            monkeypatch.setattr("inference_patches.hosts.vllm.machine.admit_speculation", bool)
+            monkeypatch.setattr(
+                "inference_patches.hosts.vllm.platform.machine.admit_speculation", bool
+            )
         monkeypatch.setattr(host.get_tp_group(), "world_size", ranks)
         monkeypatch.setattr(host.get_tp_group(), "rank_in_group", rank)
         config = EngineArgs(

@@ -5,7 +5,7 @@ import pytest
     ("every", "warnings"), [([2], 0), ([50], 1), ([50, 50], 1), ([50, 2, 50], 2)], ids=str
 )
 def test_the_log_says_once_that_hardly_any_draft_is_accepted(host, caplog, every, warnings):
-    from inference_patches.hosts.vllm.patches.acceptance import Tally
+    from inference_patches.hosts.vllm.speculation.acceptance import Tally
 
     tally = Tally()
     for gap in every:

@@ -60,9 +60,9 @@ def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
 ):
     from vllm.config import set_current_vllm_config
 
-    from inference_patches.hosts.vllm import machine
     from inference_patches.hosts.vllm.layers import attention
     from inference_patches.hosts.vllm.planning import plan_of
+    from inference_patches.hosts.vllm.platform import machine
 
     loaded = load(checkpoint)
     layer = attention_of(loaded)

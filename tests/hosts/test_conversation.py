@@ -2,7 +2,7 @@
 
 import pytest
 
-from inference_patches.hosts.vllm.patches.api.conversation import EFFORTS, probe
+from inference_patches.hosts.vllm.api.conversation import EFFORTS, probe
 from inference_patches.synthetic import tokenizer
 
 EACH = "{% for m in messages %}RULE{{ m.role }}: {{ m.content }}{% endfor %}"

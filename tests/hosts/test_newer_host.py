@@ -18,7 +18,7 @@ from tests.support.newer_host import ARGUMENTS, CARDLESS, NEEDED, PYTHON, SERVE
 from tests.support.served import Server
 
 ROOT = Path(__file__).parents[2]
-# What we override or call. `patches` checks those that we replace or wrap.
+# What we override or call. `patching` checks those that we replace or wrap.
 TARGETS = {
     "config:VllmConfig": ["_get_quantization_config"],
     "engine.arg_utils": ["resolve_kv_cache_dtype_string"],
@@ -47,8 +47,8 @@ from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.runtime import toolchain
-from inference_patches.hosts.vllm.patches import kernel_pins
-from inference_patches.hosts.vllm.releases.v0_35.platform import VoltaPlatform
+from inference_patches.hosts.vllm.platform import kernel_pins
+from inference_patches.hosts.vllm.platform.volta import VoltaPlatform
 
 assert vllm.__version__ == "0.35.0" and isinstance(current_platform, VoltaPlatform)
 toolchain.require_volta_torch()
@@ -59,9 +59,9 @@ load_general_plugins()
 for name in ("gdn_layer", "decoder_layer", "decoder_norm", "key_check", "generation_error"):
     assert getattr(adapter(), name)()
 kernel_pins.pin_gdn_prefill()
-from inference_patches.hosts.vllm.releases.v0_35 import collectives
-from inference_patches.hosts.vllm.releases.v0_35 import flash_next
-from inference_patches.hosts.vllm.releases.v0_35 import gdn
+from inference_patches.hosts.vllm.platform import collectives
+from inference_patches.hosts.vllm.models import flash_next
+from inference_patches.hosts.vllm.models import qwen3_5
 cache = vllm.config.VllmConfig().cache_config
 assert (cache.enable_extensible_kv_cache, cache.gpu_memory_utilization) == (False, 0.9)
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary

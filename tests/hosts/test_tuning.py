@@ -11,7 +11,7 @@ from tests.standin import v100_standin
 v100_standin.register()
 from triton.runtime.autotuner import Autotuner
 from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
-from inference_patches.hosts.vllm.patches.kernel_pins import pin_gdn_prefill
+from inference_patches.hosts.vllm.platform.kernel_pins import pin_gdn_prefill
 
 pin_gdn_prefill()
 del Autotuner._bench
@@ -29,8 +29,8 @@ assert out.isfinite().all() and out.any()
 """
 PINNED_KERNELS_EXIST = """
 import importlib
-from inference_patches.hosts.vllm.patches.kernel_pins import VOLTA_PREFILL_CONFIGS
-from inference_patches.hosts.vllm.patches.kernel_pins import pin_inductor_reductions
+from inference_patches.hosts.vllm.platform.kernel_pins import VOLTA_PREFILL_CONFIGS
+from inference_patches.hosts.vllm.platform.kernel_pins import pin_inductor_reductions
 
 for module, name in VOLTA_PREFILL_CONFIGS:
     assert hasattr(importlib.import_module(f"vllm.model_executor.layers.fla.ops.{module}"), name)

@@ -40,7 +40,7 @@ def _gather_inside_graphs():
     """A draft's graph gathers its logits. Unlike NCCL, gloo cannot be captured, so we sum."""
     from vllm.distributed.parallel_state import GroupCoordinator
 
-    from inference_patches.hosts.vllm.patches import peer_guard
+    from inference_patches.hosts.vllm.platform import peer_guard
     from inference_patches.ops import all_reduce
 
     gather, width = GroupCoordinator._all_gather_out_place, 4096

@@ -36,7 +36,7 @@ class LoseRankOne:
     """A vLLM worker extension."""
 
     def lose_rank_one(self):
-        from inference_patches.hosts.vllm.patches import peer_guard
+        from inference_patches.hosts.vllm.platform import peer_guard
 
         channel = peer_guard.open_channel()
         if channel.rank == 1:

@@ -4,15 +4,12 @@ vLLM only logs an error raised while importing this module, and swallows one rai
 plugin. So imports are late, and whatever must stop the start is raised from `register`.
 """
 
-import logging
-
 from inference_patches import envs
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.releases import BY_VERSION, installed_version
 
 PLUGIN_NAME = "inference_patches"
-
-logger = logging.getLogger("vllm.inference_patches")  # under vLLM's handler and level
 
 
 def fork_notice() -> str | None:
@@ -52,7 +49,7 @@ def register() -> None:
         hooks.install(routes)
 
 
-def platform() -> str | None:
+def platform_class() -> str | None:
     """Name our platform, if this start needs one."""
     is_flagged = any(flag.is_set() for flag in envs.VLLM_FLAGS)
     if not is_flagged or fork_notice() or installed_version() not in BY_VERSION:

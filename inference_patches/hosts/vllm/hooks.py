@@ -9,9 +9,10 @@ import vllm.envs
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches import envs
-from inference_patches.hosts.vllm import machine, patches, report
-from inference_patches.hosts.vllm.patches import api, children, config_file, loopback
+from inference_patches.hosts.vllm import api, patching, report
+from inference_patches.hosts.vllm.engine import children, config_file, loopback
 from inference_patches.hosts.vllm.planning import plan_of
+from inference_patches.hosts.vllm.platform import machine
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import refusals
 from inference_patches.runtime import native
@@ -37,8 +38,9 @@ def _require_operators(routes: envs.Routes) -> None:
 
 def _register(routes: envs.Routes) -> None:
     if routes.in_fp16:
+        from inference_patches.hosts.vllm.engine import overflow
         from inference_patches.hosts.vllm.loading import config_checks, shard_reading
-        from inference_patches.hosts.vllm.patches import acceptance, overflow
+        from inference_patches.hosts.vllm.speculation import acceptance
 
         config_checks.check_before_loading()
         shard_reading.install()
@@ -99,4 +101,4 @@ def install(routes: envs.Routes) -> None:
     # No registry offers a call before the model is built or after all its weights are in.
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
-            patches.wrap(loader, "load_model")(_load_with_routes)
+            patching.wrap(loader, "load_model")(_load_with_routes)

@@ -66,7 +66,8 @@ class Reader:
         from vllm import platforms
         from vllm.platforms.cpu import CpuPlatform
 
-        from inference_patches.hosts.vllm.patches import config_file, replace
+        from inference_patches.hosts.vllm.engine import config_file
+        from inference_patches.hosts.vllm.patching import replace
 
         replace(platforms, "_current_platform", CpuPlatform(), __name__)  # its defaults need one
         from vllm.entrypoints.cli.serve import ServeSubcommand

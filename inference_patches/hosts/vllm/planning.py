@@ -7,7 +7,7 @@ import vllm.envs
 from inference_patches import envs
 from inference_patches.checkpoints import declaration
 from inference_patches.checkpoints.layout import Layout
-from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm.platform import machine
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import Model, Plan, Server
 

@@ -3,7 +3,7 @@
 import torch
 from vllm.distributed import get_world_group
 
-from inference_patches.hosts.vllm import logger
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.plan import Plan, table
 from inference_patches.runtime import devices, workspace
 

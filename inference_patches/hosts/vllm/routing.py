@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.hosts.vllm.patches import peer_guard
+from inference_patches.hosts.vllm.platform import peer_guard
 from inference_patches.ops import all_reduce
 from inference_patches.plan import Cards, Plan
 

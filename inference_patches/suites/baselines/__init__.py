@@ -133,7 +133,7 @@ def volta_triton_gdn_prefill(tokens: Tokens, states: torch.Tensor) -> Callable[[
     """A call of vLLM's chunked Triton kernels on one sequence, in the variants that a V100 gets."""
     from vllm.model_executor.layers.fla.ops import chunk_gated_delta_rule
 
-    from inference_patches.hosts.vllm.patches import kernel_pins
+    from inference_patches.hosts.vllm.platform import kernel_pins
 
     kernel_pins.pin_gdn_prefill()
     both, values = tokens.qkv.unflatten(1, (-1, states.shape[3])).tensor_split(

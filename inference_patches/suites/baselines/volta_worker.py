@@ -2,7 +2,7 @@
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from inference_patches.hosts.vllm.patches import kernel_pins
+from inference_patches.hosts.vllm.platform import kernel_pins
 from inference_patches.suites.baselines import volta_triton
 
 

@@ -71,7 +71,7 @@ for name in ("empty", "zeros", "ones", "full", "tensor", "arange", "empty_like",
     setattr(torch, name, never_pinned(getattr(torch, name)))
 cardless_triton.install()
 
-from inference_patches.hosts.vllm.releases.v0_35.platform import VoltaPlatform  # noqa: E402
+from inference_patches.hosts.vllm.platform.volta import VoltaPlatform  # noqa: E402
 
 
 class CardlessPlatform(VoltaPlatform):

@@ -5,8 +5,7 @@ from vllm.model_executor.warmup import kernel_warmup
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
-from inference_patches.hosts.vllm import machine
-from inference_patches.hosts.vllm.cpu import unpacked
+from inference_patches.hosts.vllm.platform import machine, unpacked
 
 
 def use_dflash2s_kernels():

@@ -6,7 +6,7 @@ import sys
 import torch
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.ops import top_k_top_p
 from inference_patches.ops.top_k_top_p import PerRow
 
@@ -28,4 +28,4 @@ def install(device: torch.device) -> None:
 
     for name, module in list(sys.modules.items()):  # each sampler has imported the name
         if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is hosts:
-            patches.replace(module, "apply_top_k_top_p", truncate, __name__)
+            patching.replace(module, "apply_top_k_top_p", truncate, __name__)

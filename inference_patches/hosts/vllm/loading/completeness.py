@@ -7,7 +7,7 @@ from typing import Any
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from inference_patches.errors import CheckpointError
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.loading.quantization import PackedConfig
 
 # Scales of activations and of the KV cache are optional, and our methods check their own parts.
@@ -24,7 +24,7 @@ def _refuse_unused_tensor(record: logging.LogRecord) -> bool:
 
 
 def install() -> None:
-    @patches.wrap(DefaultModelLoader, "load_weights")
+    @patching.wrap(DefaultModelLoader, "load_weights")
     def load_completely(load_weights: Any, loader: Any, model: Any, model_config: Any) -> None:
         layers = [layer for layer in model.modules() if hasattr(layer, "quant_config")]
         if not any(isinstance(layer.quant_config, PackedConfig) for layer in layers):

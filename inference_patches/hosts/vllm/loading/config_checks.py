@@ -10,13 +10,14 @@ from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigC
 from inference_patches.checkpoints import audit, drafter, files, selection
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
-from inference_patches.hosts.vllm import machine, patches
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.platform import machine
 
 
 def check_before_loading() -> None:
     """The checks of `doctor`. vLLM's own refusals name no cure, and some come minutes later."""
 
-    @patches.wrap(arg_utils.EngineArgs, "create_engine_config")
+    @patching.wrap(arg_utils.EngineArgs, "create_engine_config")
     def checking(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         chosen = selection.of_options(arguments.model, vars(arguments))
         speculation = selection.speculation_of(vars(arguments))
@@ -33,11 +34,11 @@ def check_before_loading() -> None:
 
 def _keep_auto_cache_in_fp16() -> None:
     """Seeing ModelOpt's KV scheme, vLLM turns `auto` into FP8."""
-    patches.replace(arg_utils, "resolve_kv_cache_dtype_string", lambda given, _: given, __name__)
+    patching.replace(arg_utils, "resolve_kv_cache_dtype_string", lambda given, _: given, __name__)
 
 
 def _accept_more_of_modelopt() -> None:
-    @patches.wrap(ModelArchConfigConvertorBase, "_normalize_quantization_config")
+    @patching.wrap(ModelArchConfigConvertorBase, "_normalize_quantization_config")
     def knowing_more(normalize: Any, convertor: Any, config: Any) -> Any:
         declared = getattr(config, "quantization_config", None) or {}
         settings = declared.get("quantization") or declared
@@ -60,7 +61,7 @@ def _headers(model_config: Any, load_config: Any) -> dict[str, Header]:
 
 
 def _give_the_config_its_tensors() -> None:
-    @patches.wrap(VllmConfig, "_get_quantization_config")
+    @patching.wrap(VllmConfig, "_get_quantization_config")
     def with_headers(get_config: Any, model_config: Any, load_config: Any) -> Any:
         config = get_config(model_config, load_config)
         if layout := getattr(config, "layout", None):

@@ -16,8 +16,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from inference_patches.checkpoints import declaration, names
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.formats.schemes import Scheme
-from inference_patches.hosts.vllm import logger
 from inference_patches.hosts.vllm.layers.linear import QuantizedMethod, refuse_codes
+from inference_patches.hosts.vllm.log import logger
 
 
 class PackedConfig:

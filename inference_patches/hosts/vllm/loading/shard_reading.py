@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader import default_loader
 
 from inference_patches.checkpoints import holes, shards
 from inference_patches.checkpoints.selection import Selection
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 
 _READERS = ("safetensors", "multi_thread_safetensors", "fastsafetensors", "instanttensor")
 _shards: dict[str, shards.Shard] = {}  # that are about to be read, by their paths
@@ -65,7 +65,7 @@ def _wanted(choose: Any, files: list[str], is_unused: Any) -> list[str]:
 
 
 def install() -> None:
-    in_loader = functools.partial(patches.wrap, default_loader)
+    in_loader = functools.partial(patching.wrap, default_loader)
     in_loader("filter_duplicate_safetensors_files")(_whole_shards)
     for reader in _READERS:
         in_loader(f"{reader}_weights_iterator")(_read)
@@ -73,4 +73,4 @@ def install() -> None:
 
 def install_for_drafts() -> None:
     """vLLM 0.35 maps each file once more, to see whether a draft needs it."""
-    patches.wrap(default_loader, "filter_safetensors_files_by_weight_name")(_wanted)
+    patching.wrap(default_loader, "filter_safetensors_files_by_weight_name")(_wanted)

@@ -6,7 +6,7 @@ import torch
 from vllm.distributed import get_tp_group
 
 from inference_patches import envs
-from inference_patches.hosts.vllm.patches import peer_guard
+from inference_patches.hosts.vllm.platform import peer_guard
 from inference_patches.ops import all_reduce, fused_add_rms_norm, library
 from inference_patches.ops.fused_add_rms_norm import Norm, Normed
 

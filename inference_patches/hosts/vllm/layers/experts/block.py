@@ -9,11 +9,11 @@ from vllm.model_executor.models import qwen3_next
 from inference_patches.errors import SetupError
 from inference_patches.formats.packed import PackedWeight, pack_fp16
 from inference_patches.formats.schemes import Scheme
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import linear
 from inference_patches.hosts.vllm.layers.experts.stacks import ExpertStacks
-from inference_patches.hosts.vllm.patches import peer_guard
 from inference_patches.hosts.vllm.planning import plan_of
+from inference_patches.hosts.vllm.platform import peer_guard
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import all_reduce, library, moe, moe_block
 from inference_patches.plan import Plan, table
@@ -93,7 +93,7 @@ def _build(build: Any, block: Any, vllm_config: Any, prefix: str = "", **options
             ExpertStacks(scheme, f"{prefix}.experts", *sizes),
             adapter().experts_factory,
         )
-        with patches.replaced(qwen3_next, factory, lambda *_, **__: stacks, __name__):
+        with patching.replaced(qwen3_next, factory, lambda *_, **__: stacks, __name__):
             build(block, vllm_config, prefix, **options)
     else:
         build(block, vllm_config, prefix, **options)
@@ -109,5 +109,5 @@ def _forward(forward: Any, block: Any, hidden_states: torch.Tensor, **options: A
 
 def install() -> None:
     """The block is in no registry, and Flash-Next subclasses it."""
-    patches.wrap(_Block, "__init__")(_build)
-    patches.wrap(_Block, "forward")(_forward)
+    patching.wrap(_Block, "__init__")(_build)
+    patching.wrap(_Block, "forward")(_forward)

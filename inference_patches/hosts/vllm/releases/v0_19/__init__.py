@@ -22,7 +22,7 @@ class Adapter19(Adapter):
         # NVML lists a card even when CUDA_VISIBLE_DEVICES hides it.
         if not envs.ANY_DEVICE.is_on() or (cuda_platform_plugin() and torch.cuda.device_count()):
             return None
-        return "inference_patches.hosts.vllm.cpu.platform.ReferencePlatform"
+        return "inference_patches.hosts.vllm.platform.cpu.ReferencePlatform"
 
     def keep_out_what_cannot_load(self) -> None:
         """All its libraries load."""

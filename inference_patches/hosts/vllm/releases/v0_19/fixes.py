@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.releases import SECRET_OPTIONS
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -21,7 +21,7 @@ def allow_one_sequence() -> None:
     """
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    @patches.wrap(GPUModelRunner, "_update_hybrid_attention_mamba_layout")
+    @patching.wrap(GPUModelRunner, "_update_hybrid_attention_mamba_layout")
     def unless_ambiguous(
         update_layout: Any, runner: GPUModelRunner, caches: dict[str, Any]
     ) -> None:
@@ -37,7 +37,7 @@ def capture_the_largest_batch() -> None:
     """
     from vllm.config import VllmConfig
 
-    @patches.wrap(VllmConfig, "_set_cudagraph_sizes")
+    @patching.wrap(VllmConfig, "_set_cudagraph_sizes")
     def with_the_largest(set_sizes: Any, config: VllmConfig) -> None:
         compilation = config.compilation_config
         is_chosen = compilation.cudagraph_capture_sizes or compilation.max_cudagraph_capture_size
@@ -59,7 +59,7 @@ def allow_expandable_segments() -> None:
     settings = " ".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
     if re.search(r"expandable_segments\s*:\s*True", settings):
 
-        @patches.wrap(CustomAllreduce, "all_reduce")
+        @patching.wrap(CustomAllreduce, "all_reduce")
         def from_a_copy(reduce: Any, *args: Any, **options: Any) -> Any:
             return reduce(*args, **options | {"registered": False})
 
@@ -79,7 +79,7 @@ def stop_while_starting() -> None:
     """vLLM swallows a SIGTERM that comes while its engine loads, and goes on to serve."""
     from vllm.v1.engine import utils
 
-    @patches.wrap(utils, "wait_for_engine_startup")
+    @patching.wrap(utils, "wait_for_engine_startup")
     def until_stopped(wait: Any, *args: Any, **kwargs: Any) -> None:
         try:
             wait(*args, **kwargs)
@@ -91,7 +91,7 @@ def keep_the_prompts_states() -> None:
     """A draft's graphs reuse the memory from which vLLM later takes `prompt_logprobs`."""
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    @patches.wrap(GPUModelRunner, "sample_tokens")
+    @patching.wrap(GPUModelRunner, "sample_tokens")
     def from_a_copy(sample: Any, runner: GPUModelRunner, *args: Any, **kwargs: Any) -> Any:
         if runner.num_prompt_logprobs and (step := runner.execute_model_state) is not None:
             runner.execute_model_state = step._replace(hidden_states=step.hidden_states.clone())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers.gdn import RoutedGatedDeltaNet
 from inference_patches.hosts.vllm.layers.gdn_backend import GdnStep
 
@@ -27,7 +27,7 @@ def follow_speculation() -> None:
     vLLM tells a builder only in steps with drafts, though the step after one needs it as well.
     """
 
-    @patches.wrap(GPUModelRunner, "_build_attention_metadata")
+    @patching.wrap(GPUModelRunner, "_build_attention_metadata")
     def with_speculation(build: Any, runner: GPUModelRunner, **arguments: Any) -> Any:
         steps, _ = built = build(runner, **arguments)
         accepted, drafts = runner.num_accepted_tokens.gpu, runner.num_decode_draft_tokens.gpu

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import api, patching
 from inference_patches.hosts.vllm.layers import decoder
-from inference_patches.hosts.vllm.patches import api, kernel_pins
+from inference_patches.hosts.vllm.platform import kernel_pins
 from inference_patches.hosts.vllm.releases.v0_19 import fixes
 from inference_patches.plan import Cards, Plan
 
@@ -34,9 +34,9 @@ def register(routes: Routes) -> None:
 def _watch_logits() -> None:
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-    from inference_patches.hosts.vllm.patches import overflow
+    from inference_patches.hosts.vllm.engine import overflow
 
-    @patches.wrap(GPUModelRunner, "_sample")
+    @patching.wrap(GPUModelRunner, "_sample")
     def watching(sample: Any, runner: Any, logits: torch.Tensor, speculation: Any) -> Any:
         drafts = speculation.num_draft_tokens if speculation else [0] * len(logits)
         starts = [0, *itertools.accumulate(1 + count for count in drafts)]
@@ -50,7 +50,7 @@ def before_load(plan: Plan, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
     from inference_patches.hosts.vllm.layers.gdn import register as register_gdn
-    from inference_patches.hosts.vllm.patches import peer_guard
+    from inference_patches.hosts.vllm.platform import peer_guard
     from inference_patches.hosts.vllm.releases.v0_19 import gdn
 
     register_gdn(gdn.WritingGatedDeltaNet)

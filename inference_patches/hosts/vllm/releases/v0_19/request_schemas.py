@@ -14,8 +14,8 @@ from vllm.entrypoints.openai.responses import utils as responses
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.reasoning.qwen3_reasoning_parser import Qwen3ReasoningParser
 
-from inference_patches.hosts.vllm import patches
-from inference_patches.hosts.vllm.patches.api.conversation import EFFORTS
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.api.conversation import EFFORTS
 
 _is_thinking_off = contextvars.ContextVar("is_thinking_off", default=False)
 
@@ -30,18 +30,18 @@ def _know_every_effort() -> None:
     _widen(ChatCompletionRequest, "reasoning_effort", Literal[EFFORTS] | None)
 
     # This release's parser would take the whole answer for thought.
-    @patches.wrap(Qwen3ReasoningParser, "__init__")
+    @patching.wrap(Qwen3ReasoningParser, "__init__")
     def knowing(build: Any, parser: Any, *args: Any, **kwargs: Any) -> None:
         build(parser, *args, **kwargs)
         if "enable_thinking" not in (kwargs.get("chat_template_kwargs") or {}):
             parser.thinking_enabled = not _is_thinking_off.get()
 
-    @patches.wrap(AnthropicServingMessages.__base__, "create_chat_completion")
+    @patching.wrap(AnthropicServingMessages.__base__, "create_chat_completion")
     def noting_a_chats(create: Any, serving: Any, request: Any, *args: Any) -> Any:
         _is_thinking_off.set(request.reasoning_effort == "none")
         return create(serving, request, *args)
 
-    @patches.wrap(OpenAIServingResponses, "create_responses")
+    @patching.wrap(OpenAIServingResponses, "create_responses")
     def noting_a_responses(create: Any, serving: Any, request: Any, *args: Any) -> Any:
         _is_thinking_off.set(getattr(request.reasoning, "effort", None) == "none")
         return create(serving, request, *args)
@@ -75,7 +75,7 @@ def _know_more_of_anthropic() -> None:
         schema.model_config["extra"] = "allow"
         schema.model_rebuild(force=True)
 
-    @patches.wrap(AnthropicServingMessages, "_convert_anthropic_to_openai_request")
+    @patching.wrap(AnthropicServingMessages, "_convert_anthropic_to_openai_request")
     def with_its_effort(convert: Any, serving: Any, request: Any) -> Any:
         converted = convert(serving, request)
         converted.reasoning_effort = _anthropic_effort(request)
@@ -88,8 +88,8 @@ def _know_more_of_anthropic() -> None:
             return serving.create_error_response(error)
 
     for handler in ("create_messages", "count_tokens"):
-        patches.wrap(AnthropicServingMessages, handler)(blaming_the_request)
-    patches.wrap(AnthropicServingMessages, "message_stream_converter")(_as_anthropic_events)
+        patching.wrap(AnthropicServingMessages, handler)(blaming_the_request)
+    patching.wrap(AnthropicServingMessages, "message_stream_converter")(_as_anthropic_events)
 
 
 def _as_message(item: Any) -> Any:
@@ -103,7 +103,7 @@ def _as_message(item: Any) -> Any:
 def _keep_a_turn_together() -> None:
     """Its thought, its text and each of its calls would be turns of their own."""
 
-    @patches.wrap(responses, "construct_chat_messages_with_tool_call")
+    @patching.wrap(responses, "construct_chat_messages_with_tool_call")
     def joining(construct: Any, items: Any) -> Any:
         turns: list[Any] = []
         for message in map(_as_message, construct(items)):

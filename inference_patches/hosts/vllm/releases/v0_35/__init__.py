@@ -21,10 +21,10 @@ class Adapter35(Adapter):
         if not routes.in_fp16 and (not routes or envs.ANY_DEVICE.is_on()):
             return None
         self.keep_out_what_cannot_load()
-        return f"{__name__}.platform.VoltaPlatform"
+        return "inference_patches.hosts.vllm.platform.volta.VoltaPlatform"
 
     def keep_out_what_cannot_load(self) -> None:
-        from inference_patches.hosts.vllm.releases.v0_35 import compiled_ops
+        from inference_patches.hosts.vllm.platform import compiled_ops
 
         compiled_ops.replace()
 

@@ -9,9 +9,8 @@ import torch
 
 from inference_patches.envs import Routes
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import api, patching
 from inference_patches.hosts.vllm.layers import hyper_connection
-from inference_patches.hosts.vllm.patches import api
 from inference_patches.plan import Plan, refusals
 from inference_patches.releases import V0_19, V0_35
 
@@ -34,7 +33,7 @@ def _let_dflash2_have_a_smaller_head() -> None:
     from vllm.v1.worker.gpu.spec_decode.dflash2.config import DFlash2SpeculatorConfig as Config
 
     options = Config.supported_options | {"draft_lm_head_quantization"}
-    patches.replace(Config, "supported_options", options, __name__)
+    patching.replace(Config, "supported_options", options, __name__)
 
 
 def register(routes: Routes) -> None:
@@ -42,12 +41,12 @@ def register(routes: Routes) -> None:
         _let_dflash2_have_a_smaller_head()
     command = sys.modules.get("vllm.entrypoints.cli.serve")
     if command and not routes.hyper_connection:  # whose models the older release lacks
-        patches.wrap(command.ServeSubcommand, "cmd")(_name_the_way_out)
+        patching.wrap(command.ServeSubcommand, "cmd")(_name_the_way_out)
     if api.is_this_process():
         from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 
         # It would move them to the top, so that each new one would cost the whole cached prefix.
-        @patches.wrap(AnthropicServingMessages, "_should_merge_inline_system")
+        @patching.wrap(AnthropicServingMessages, "_should_merge_inline_system")
         def leaving_them_in_place(should_merge: Any, serving: Any, renderer: Any) -> bool:
             return not api.is_mended(renderer.renderer) and should_merge(serving, renderer)
 
@@ -72,14 +71,14 @@ def _watch_logits() -> None:
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
-    from inference_patches.hosts.vllm.patches import overflow
+    from inference_patches.hosts.vllm.engine import overflow
 
     def watching(sample: Any, sampler: Any, logits: torch.Tensor, batch: Any, *rest: Any) -> Any:
         overflow.watch(logits, batch.req_ids, batch.cu_num_logits_np.tolist())
         return sample(sampler, logits, batch, *rest)
 
     for sampler_class in (Sampler, RejectionSampler):
-        patches.wrap(sampler_class, "__call__")(watching)
+        patching.wrap(sampler_class, "__call__")(watching)
     overflow.mark_outputs(GPUModelRunner)
 
 
@@ -92,7 +91,7 @@ def _keep_the_residual_in_fp32() -> None:
 
     fused_add_rms_norm.prepare(torch.empty(0, device=current_platform.device_type).device)
 
-    @patches.wrap(Qwen3_5RMSNorm, "forward")
+    @patching.wrap(Qwen3_5RMSNorm, "forward")
     def in_fp32(forward: Any, norm: Any, x: torch.Tensor, residual: Any = None) -> Any:
         if residual is None or fused_add_rms_norm.weight_refusal(norm.weight):
             return forward(norm, x, residual)
@@ -103,13 +102,14 @@ def before_load(plan: Plan, vllm_config: Any) -> None:
     from vllm.v1.worker.gpu_worker import Worker
 
     from inference_patches.hosts.vllm.loading import shard_reading
-    from inference_patches.hosts.vllm.patches import kernel_pins, peer_guard
+    from inference_patches.hosts.vllm.platform import kernel_pins, peer_guard
 
     peer_guard.guard(Worker)
     if plan.server.flags.in_fp16:
-        from inference_patches.hosts.vllm.releases.v0_35 import drafts, flash_next, gdn
+        from inference_patches.hosts.vllm.models import flash_next, qwen3_5
+        from inference_patches.hosts.vllm.speculation import drafts
 
-        gdn.register(plan.server.flags)
+        qwen3_5.register(plan.server.flags)
         kernel_pins.pin_gdn_prefill()
         _refuse_other_experts()
         _watch_logits()
@@ -125,7 +125,7 @@ def _route_hyper_connections(model: torch.nn.Module, plan: Plan) -> None:
     from vllm.models.qwen4_exp.nvidia.hyperconnection import GatedResidual
     from vllm.models.qwen4_exp.nvidia.model import Qwen4ExpDecoderLayer
 
-    from inference_patches.hosts.vllm.patches import peer_guard
+    from inference_patches.hosts.vllm.platform import peer_guard
 
     summing = plan.all_reduce_in_hyper_connections
     sum_ranks = get_tp_group().all_reduce if summing else None
@@ -141,7 +141,7 @@ def _route_hyper_connections(model: torch.nn.Module, plan: Plan) -> None:
 
 
 def _route_for_dflash2(model: torch.nn.Module, plan: Plan) -> None:
-    from inference_patches.hosts.vllm.releases.v0_35 import dflash2
+    from inference_patches.hosts.vllm.models import dflash2
 
     if plan.model.is_dflash2:
         dflash2.route(model, plan)
@@ -156,7 +156,8 @@ def after_load(model: torch.nn.Module, plan: Plan) -> None:
     if plan.server.flags.in_fp16 and plan.server.speculation == "dflash":
         _route_for_dflash2(model, plan)
     if plan.server.flags.in_fp16 and not plan.model.is_dflash2:
-        from inference_patches.hosts.vllm.releases.v0_35 import collectives, flash_next
+        from inference_patches.hosts.vllm.models import flash_next
+        from inference_patches.hosts.vllm.platform import collectives
 
         collectives.after_load(model, plan)
         flash_next.after_load(model, plan)

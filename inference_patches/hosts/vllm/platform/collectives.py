@@ -8,8 +8,8 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from inference_patches.hosts.vllm import patches
-from inference_patches.hosts.vllm.patches import peer_guard
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.platform import peer_guard
 from inference_patches.ops import all_reduce
 from inference_patches.plan import Plan
 
@@ -18,7 +18,7 @@ def accept_older_nccl() -> None:
     """Torch 2.10's lacks two calls for sleep mode, for which vLLM would silently drop all of it."""
     lacking = "ncclCommSuspend", "ncclCommResume"
     kept = [function for function in NCCLLibrary.exported_functions if function.name not in lacking]
-    patches.replace(NCCLLibrary, "exported_functions", kept, __name__)
+    patching.replace(NCCLLibrary, "exported_functions", kept, __name__)
 
 
 class VoltaCommunicator(CudaCommunicator):

@@ -7,7 +7,8 @@ from vllm.platforms import current_platform
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import logger, patches
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import Cards, refusals
 from inference_patches.runtime.devices import VOLTA
@@ -26,7 +27,7 @@ def admit_platform(routes: envs.Routes) -> None:
     if routes.in_fp16 and envs.ANY_DEVICE.is_on():
         # As on a V100, `--dtype auto` then turns a BF16 checkpoint into FP16.
         dtypes = [torch.float16, torch.float32]
-        patches.replace(type(current_platform), "supported_dtypes", dtypes, __name__)
+        patching.replace(type(current_platform), "supported_dtypes", dtypes, __name__)
 
 
 def is_volta() -> bool:

@@ -7,8 +7,9 @@ from vllm.distributed import get_tp_group
 
 from inference_patches import envs
 from inference_patches.formats.packed import GROUP
-from inference_patches.hosts.vllm import logger, patches
-from inference_patches.hosts.vllm.patches import step_outputs
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.engine import step_outputs
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.ops import all_reduce, all_reduce_race
 from inference_patches.ops.fused_add_rms_norm import MAX_WIDTH
 from inference_patches.runtime.ranks import agreement
@@ -95,7 +96,7 @@ def _shutdown_and_close(shutdown: Any, worker: Any) -> None:
 
 
 def guard(worker_class: Any) -> None:
-    patches.wrap(worker_class, "compile_or_warm_up_model")(_warm_up_then_hurry)
-    patches.wrap(worker_class, "shutdown")(_shutdown_and_close)
+    patching.wrap(worker_class, "compile_or_warm_up_model")(_warm_up_then_hurry)
+    patching.wrap(worker_class, "shutdown")(_shutdown_and_close)
     for step in ("execute_model", "sample_tokens"):
-        patches.wrap(worker_class, step)(_checked)
+        patching.wrap(worker_class, step)(_checked)

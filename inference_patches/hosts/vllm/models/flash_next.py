@@ -7,8 +7,8 @@ from vllm.models.qwen4_exp.common import ngram_embedding
 from vllm.models.qwen4_exp.nvidia import model as host_model
 from vllm.models.qwen4_exp.nvidia import mtp
 
-from inference_patches.hosts.vllm import patches
-from inference_patches.hosts.vllm.releases.v0_35.sparse_attention import SparseAttention
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.models.sparse_attention import SparseAttention
 from inference_patches.plan import Plan
 
 
@@ -18,14 +18,14 @@ def _in_fp16(settings: Any, **fields: Any) -> Any:
 
 def _build_in_fp16() -> None:
     for module in (host_model, mtp):
-        patches.wrap(module, "HyperConnectionConfig")(_in_fp16)
-    patches.replace(host_model, "Qwen4ExpQSAAttention", SparseAttention, __name__)
+        patching.wrap(module, "HyperConnectionConfig")(_in_fp16)
+    patching.replace(host_model, "Qwen4ExpQSAAttention", SparseAttention, __name__)
     # Our attention keeps its cache's scales where any other does.
-    patches.replace(host_model, "_remap_qsa_cache_scale_name", lambda name, _: name, __name__)
+    patching.replace(host_model, "_remap_qsa_cache_scale_name", lambda name, _: name, __name__)
 
 
 def _read_the_tables_format_from_its_tensors() -> None:
-    @patches.wrap(ngram_embedding.Qwen4ExpPLEEmbeddingMethod, "from_quant_config")
+    @patching.wrap(ngram_embedding.Qwen4ExpPLEEmbeddingMethod, "from_quant_config")
     def as_stored(choose: Any, quant_config: Any, prefix: str, declared: Any = None) -> Any:
         layout = getattr(quant_config, "layout", None)
         if not (layout and (parts := layout.parts(f"{prefix}.shard_0"))):

@@ -8,8 +8,8 @@ from openai.types.responses import ResponseFailedEvent
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from inference_patches.hosts.vllm import patches
-from inference_patches.hosts.vllm.patches import overflow
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.engine import overflow
 from inference_patches.hosts.vllm.releases import adapter
 
 GenerationError: Any = adapter().generation_error()
@@ -50,7 +50,7 @@ async def _ending_in_a_failed_response(
 
 
 def install() -> None:
-    patches.wrap(AsyncLLM, "generate")(_raising_at_overflow)
+    patching.wrap(AsyncLLM, "generate")(_raising_at_overflow)
     responses = OpenAIServingResponses
-    patches.wrap(responses, "_convert_generation_error_to_streaming_response")(_raise_again)
-    patches.wrap(responses, "responses_stream_generator")(_ending_in_a_failed_response)
+    patching.wrap(responses, "_convert_generation_error_to_streaming_response")(_raise_again)
+    patching.wrap(responses, "responses_stream_generator")(_ending_in_a_failed_response)

@@ -9,8 +9,8 @@ from vllm.utils import cpu_triton_utils
 from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from inference_patches.hosts.vllm import patches
-from inference_patches.hosts.vllm.cpu import unpacked
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.platform import unpacked
 
 
 def _map_slots(
@@ -43,9 +43,9 @@ def _keep_weight(layer: Any, remove_weight: bool) -> None:
 def use_references() -> None:
     torch.compiler.set_stance("force_eager")  # the sampler would spend 20 s in a C++ compiler
     slot_mapping = type(cpu_triton_utils.compute_slot_mapping_kernel)(_map_slots)
-    patches.replace(cpu_triton_utils, "compute_slot_mapping_kernel", slot_mapping, __name__)
-    patches.replace(mamba_utils, "batch_memcpy", _copy_states, __name__)
-    patches.replace(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight, __name__)
+    patching.replace(cpu_triton_utils, "compute_slot_mapping_kernel", slot_mapping, __name__)
+    patching.replace(mamba_utils, "batch_memcpy", _copy_states, __name__)
+    patching.replace(layer_utils, "dispatch_cpu_unquantized_gemm", _keep_weight, __name__)
 
 
 class ReferenceWorker(CPUWorker):

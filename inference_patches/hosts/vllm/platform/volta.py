@@ -45,7 +45,7 @@ class VoltaPlatform(CudaPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "inference_patches.hosts.vllm.releases.v0_35.collectives.VoltaCommunicator"
+        return "inference_patches.hosts.vllm.platform.collectives.VoltaCommunicator"
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:

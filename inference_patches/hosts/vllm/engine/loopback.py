@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed import TCPStore
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 
 
 def _store(*args: Any, **options: Any) -> TCPStore:
@@ -18,4 +18,4 @@ def _store(*args: Any, **options: Any) -> TCPStore:
 def confine_rendezvous() -> None:
     """torch's store has no authentication, and listens everywhere whatever address it is given."""
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
-    patches.replace(rendezvous, "TCPStore", _store, __name__)
+    patching.replace(rendezvous, "TCPStore", _store, __name__)

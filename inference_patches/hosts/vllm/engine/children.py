@@ -11,7 +11,7 @@ import threading
 from multiprocessing import spawn, util
 from typing import Any
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 
 _SET_PARENT_DEATH_SIGNAL = 1  # of prctl
 
@@ -48,5 +48,5 @@ class _Forks:
 
 
 def end_with_their_parent() -> None:
-    patches.wrap(spawn, "get_command_line")(_spawning)
+    patching.wrap(spawn, "get_command_line")(_spawning)
     _Forks()  # which its first hook keeps alive

@@ -8,7 +8,7 @@ import yaml
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 
 
 def _switches(parser: Any) -> set[str]:
@@ -34,4 +34,4 @@ def _load(load: Any, parser: Any, path: str) -> Any:
 
 
 def install() -> None:
-    patches.wrap(FlexibleArgumentParser, "load_config_file")(_load)
+    patching.wrap(FlexibleArgumentParser, "load_config_file")(_load)

@@ -4,7 +4,8 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from inference_patches.hosts.vllm import logger, patches
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.log import logger
 
 _ROUNDS = 2000  # that are judged together
 _POOR = 0.1  # accepted drafts a round. Working drafts get over 1.
@@ -36,7 +37,7 @@ class Tally:
 def watch() -> None:
     tally = Tally()
 
-    @patches.wrap(Scheduler, "make_spec_decoding_stats")
+    @patching.wrap(Scheduler, "make_spec_decoding_stats")
     def counting(count: Any, scheduler: Any, stats: Any, **drafts: Any) -> Any:
         if scheduler.vllm_config.speculative_config.method not in _WITHOUT_A_MODEL:
             tally.add(drafts["num_accepted_tokens"])

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import speculation
 from inference_patches.runtime import address
@@ -55,6 +55,6 @@ def _serving(serve: Any, options: Any) -> None:
 
 
 def install() -> None:
-    patches.wrap(sys.modules[adapter().launcher], "watchdog_loop")(_watching)
+    patching.wrap(sys.modules[adapter().launcher], "watchdog_loop")(_watching)
     if command := sys.modules.get("vllm.entrypoints.cli.serve"):
-        patches.wrap(command.ServeSubcommand, "cmd")(_serving)
+        patching.wrap(command.ServeSubcommand, "cmd")(_serving)

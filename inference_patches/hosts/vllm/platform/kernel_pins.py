@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from inference_patches.hosts.vllm import machine
+from inference_patches.hosts.vllm.platform import machine
 from inference_patches.hosts.vllm.releases import adapter
 
 # Module and kernel of GDN prefill, to its block sizes and warps. Autotuning compiles 100 variants

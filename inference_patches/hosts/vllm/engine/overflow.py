@@ -13,8 +13,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
-from inference_patches.hosts.vllm import logger, patches
-from inference_patches.hosts.vllm.patches import step_outputs
+from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.engine import step_outputs
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.ops import row_maxima
 
 MESSAGE = (
@@ -51,7 +52,7 @@ def watch(logits: torch.Tensor, requests: Sequence[str], starts: Sequence[int]) 
 
 
 def mark_outputs(runner_class: Any) -> None:
-    @patches.wrap(runner_class, "sample_tokens")
+    @patching.wrap(runner_class, "sample_tokens")
     def marking(sample_tokens: Any, *args: Any, **kwargs: Any) -> Any:
         _steps.clear()
         output = sample_tokens(*args, **kwargs)
@@ -65,7 +66,7 @@ def _overflowed(output: Any) -> set[str]:
 
 
 def end_overflowed_requests() -> None:
-    @patches.wrap(Scheduler, "update_from_output")
+    @patching.wrap(Scheduler, "update_from_output")
     def ending(update: Any, scheduler: Any, scheduled: Any, output: Any) -> Any:
         known = filter(None, map(scheduler.requests.get, _overflowed(output)))
         failed = [request for request in known if not request.is_finished()]

@@ -7,7 +7,7 @@ from vllm.model_executor.warmup import kernel_warmup
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
 
 from inference_patches.envs import Routes
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import gdn, gdn_backend
 
 
@@ -80,6 +80,6 @@ def _with_our_builder(extras: Any, metadata: Any, attn_metadata_builder: Any, nu
 def register(routes: Routes) -> None:
     gdn.register(ReturningGatedDeltaNet)
     # It expects vLLM's own norm. The kernels that remain compile in the warm-up steps.
-    patches.replace(kernel_warmup, "qwen_triton_warmup", lambda *_: None, __name__)
+    patching.replace(kernel_warmup, "qwen_triton_warmup", lambda *_: None, __name__)
     if routes.attention:
-        patches.wrap(MambaHybridAttnMetadata, "get_extra_attn_kwargs")(_with_our_builder)
+        patching.wrap(MambaHybridAttnMetadata, "get_extra_attn_kwargs")(_with_our_builder)

@@ -29,7 +29,7 @@ class ReferencePlatform(CpuPlatform):
         compilation = vllm_config.compilation_config
         compilation.mode, compilation.custom_ops = CompilationMode.NONE, ["none"]
         if vllm_config.parallel_config.worker_cls == "auto":
-            worker = "inference_patches.hosts.vllm.cpu.worker.ReferenceWorker"
+            worker = "inference_patches.hosts.vllm.platform.cpu_worker.ReferenceWorker"
             vllm_config.parallel_config.worker_cls = worker
         # The base class would reset the size at which attention and GDN pages are equal, and
         # refuse an FP8 cache.

@@ -5,7 +5,7 @@ import math
 import sys
 from typing import Any
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.releases import adapter
 
 
@@ -24,9 +24,9 @@ def is_mended(renderer: Any) -> bool:
 def _fit_requests_to_the_template() -> None:
     from vllm.renderers import hf
 
-    from inference_patches.hosts.vllm.patches.api import conversation
+    from inference_patches.hosts.vllm.api import conversation
 
-    @patches.wrap(hf.HfRenderer, "render_messages_async")
+    @patching.wrap(hf.HfRenderer, "render_messages_async")
     def fitting(render: Any, renderer: Any, messages: Any, params: Any) -> Any:
         settings = params.chat_template_kwargs
         text = hf.resolve_chat_template(
@@ -51,13 +51,13 @@ def _refuse_numbers_that_are_not_finite() -> None:
         if isinstance(value, float) and not math.isfinite(value):
             raise VLLMValidationError(f"{name} must be finite, not {value}.", parameter=name)
 
-    @patches.wrap(SamplingParams, "_verify_args")
+    @patching.wrap(SamplingParams, "_verify_args")
     def verifying(verify: Any, sampling: Any) -> None:
         for name in sampling.__struct_fields__:
             require_finite(name, getattr(sampling, name))
         verify(sampling)
 
-    @patches.wrap(SamplingParams, "from_optional")
+    @patching.wrap(SamplingParams, "from_optional")
     def before_biases_are_clamped(build: Any, *args: Any, **settings: Any) -> Any:
         for bias in (settings.get("logit_bias") or {}).values():
             require_finite("logit_bias", bias)
@@ -67,9 +67,9 @@ def _refuse_numbers_that_are_not_finite() -> None:
 def install() -> None:
     if not is_this_process():
         return
-    from inference_patches.hosts.vllm.patches.api import failures, key, lifetime
+    from inference_patches.hosts.vllm.api import failures, key, lifetime
 
-    patches.replace(adapter().key_check(), "AuthenticationMiddleware", key.KeyCheck, __name__)
+    patching.replace(adapter().key_check(), "AuthenticationMiddleware", key.KeyCheck, __name__)
     _fit_requests_to_the_template()
     _refuse_numbers_that_are_not_finite()
     lifetime.install()

@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.spec_decode.dflash import speculator as dflash
 from vllm.v1.worker.gpu.spec_decode.eagle import utils as eagle
 from vllm.v1.worker.gpu.spec_decode.mtp import speculator as mtp
 
-from inference_patches.hosts.vllm import patches
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import linear
 
 
@@ -40,6 +40,6 @@ def _load_dflash(load: Any, target: Any, vllm_config: Any) -> Any:
 
 
 def install() -> None:
-    patches.replace(eagle, "quantized_lm_head_copy", _rounded_copy, __name__)
-    patches.wrap(mtp, "load_eagle_model")(_load_mtp)
-    patches.wrap(dflash, "load_dflash_model")(_load_dflash)
+    patching.replace(eagle, "quantized_lm_head_copy", _rounded_copy, __name__)
+    patching.wrap(mtp, "load_eagle_model")(_load_mtp)
+    patching.wrap(dflash, "load_dflash_model")(_load_dflash)

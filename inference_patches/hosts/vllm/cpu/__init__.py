@@ -1,1 +1,0 @@
-"""A vLLM platform for machines with no GPU: the CUDA wheel, with PyTorch for its kernels."""

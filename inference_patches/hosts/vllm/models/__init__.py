@@ -1,0 +1,1 @@
+"""A family's own parts: Qwen3.5, Flash-Next and DFlash2."""

@@ -1,0 +1,1 @@
+"""What speculative decoding needs beside a drafter's model."""
