@@ -94,7 +94,7 @@ FLAGS = (*VLLM_FLAGS, DSV4_QUERY_RMS_FIXED_TREE)
 
 
 @dataclass(frozen=True)
-class Routes:
+class FeatureFlags:
     """What the flags ask for, with their implications resolved."""
 
     linear: bool
@@ -120,7 +120,7 @@ class Routes:
         return self.in_fp16 or self.hyper_connection or self.host_embedding
 
 
-def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
+def feature_flags(is_on: Callable[[Flag], bool] = Flag.is_on) -> FeatureFlags:
     decode, invariant = is_on(DECODE_FUSED), is_on(BATCH_INVARIANT)
     linear, norm, fused, attention = (
         is_on(flag) or decode
@@ -130,7 +130,7 @@ def requested_routes(is_on: Callable[[Flag], bool] = Flag.is_on) -> Routes:
         raise SetupError(
             f"{GDN_QPN8_BA_SPLIT.name}=1 needs {GDN_RMSNORM_ONEPASS.name}=1: set both, or neither."
         )
-    return Routes(
+    return FeatureFlags(
         linear or fused or invariant,
         norm,
         fused,

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_all_are_off_by_default():
-    assert not any(flag.is_on() for flag in envs.FLAGS) and not envs.requested_routes()
+    assert not any(flag.is_on() for flag in envs.FLAGS) and not envs.feature_flags()
 
 
 @pytest.mark.parametrize(
@@ -22,22 +22,22 @@ def test_all_are_off_by_default():
 )
 def test_values_have_their_plain_meaning(monkeypatch, typed, on):
     monkeypatch.setenv("VLLM_SM70_QUANT_LINEAR", typed)
-    assert envs.requested_routes().linear is on
+    assert envs.feature_flags().linear is on
 
 
 @pytest.mark.parametrize("typed", ["2", "-1", "enable"])
 def test_another_value_is_an_error_that_names_the_flag(monkeypatch, typed):
     monkeypatch.setenv("VLLM_SM70_QUANT_LINEAR", typed)
     with pytest.raises(SetupError, match=f"VLLM_SM70_QUANT_LINEAR='{typed}'"):
-        envs.requested_routes()
+        envs.feature_flags()
 
 
 def test_the_projection_needs_the_norm_and_implies_the_linears(monkeypatch):
     monkeypatch.setenv("VLLM_SM70_GDN_QPN8_BA_SPLIT", "1")
     with pytest.raises(SetupError, match=r"BA_SPLIT=1 needs VLLM_SM70_GDN_RMSNORM_ONEPASS=1"):
-        envs.requested_routes()
+        envs.feature_flags()
     monkeypatch.setenv("VLLM_SM70_GDN_RMSNORM_ONEPASS", "1")
-    assert envs.requested_routes() == envs.Routes(True, True, True)
+    assert envs.feature_flags() == envs.FeatureFlags(True, True, True)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import torch
 
 from inference_patches.checkpoints import files
 from inference_patches.checkpoints.layout import Layout
-from inference_patches.envs import Routes
-from inference_patches.plan import Cards, GdnPath, Model, Plan, Server
+from inference_patches.envs import FeatureFlags
+from inference_patches.plan import Cards, EngineConfig, GdnPath, Model, Plan
 from inference_patches.releases import V0_35
 
-ALL = Routes(True, True, True, attention=True, hyper_connection=True, fused_decode=True)
+ALL = FeatureFlags(True, True, True, attention=True, hyper_connection=True, fused_decode=True)
 HYPER_CONNECTIONS = {"hc_count": 4, "hc_lowrank": 32}
 
 
@@ -19,10 +19,10 @@ HYPER_CONNECTIONS = {"hc_count": 4, "hc_lowrank": 32}
 def plan(checkpoint):
     read = files.read(str(checkpoint))
 
-    def plan(text=(), flags=(), **server):
+    def plan(text=(), flags=(), **engine):
         model = Model(read.text_config | dict(text), Layout(read.declaration, read.headers))
-        routes = dataclasses.replace(ALL, **dict(flags))
-        return Plan(model, Server(V0_35, routes, Cards.VOLTA, **server))
+        features = dataclasses.replace(ALL, **dict(flags))
+        return Plan(model, EngineConfig(V0_35, features, Cards.VOLTA, **engine))
 
     return plan
 
@@ -43,7 +43,7 @@ def test_the_plan_names_a_gdn_layers_path(plan, facts, path):
 
 
 @pytest.mark.parametrize(
-    ("text", "server", "found", "route"),
+    ("text", "engine", "found", "route"),
     [
         ({}, {"ranks": 4}, None, "fused, sharded over 4 ranks"),
         ({}, {"ranks": 4}, "no NVLink", "fused, unsharded (no NVLink)"),
@@ -54,19 +54,19 @@ def test_the_plan_names_a_gdn_layers_path(plan, facts, path):
         ({"hc_lowrank": 12}, {}, None, "host (the low rank is 12, not a multiple of 8 up to 320)"),
     ],
 )
-def test_hyper_connections_get_a_route_and_its_reason(plan, text, server, found, route):
-    made = plan(HYPER_CONNECTIONS | text, **server).knowing({"peer memory": found})
+def test_hyper_connections_get_a_route_and_its_reason(plan, text, engine, found, route):
+    made = plan(HYPER_CONNECTIONS | text, **engine).knowing({"peer memory": found})
     assert str(made.hyper_connections) == route
 
 
 @pytest.mark.parametrize(
-    ("server", "route"),
+    ("engine", "route"),
     [
         ({}, "peer memory, with the norm"),
         ({"stages": 2}, "host (a pipeline stage hands on whole outputs)"),
         ({"speculation": "eagle3"}, "host (eagle3 reads the layers' outputs)"),
     ],
 )
-def test_the_all_reduce_is_left_to_a_norm_only_where_nothing_reads_it_first(plan, server, route):
-    made = plan(flags={"hyper_connection": False}, ranks=2, **server)
+def test_the_all_reduce_is_left_to_a_norm_only_where_nothing_reads_it_first(plan, engine, route):
+    made = plan(flags={"hyper_connection": False}, ranks=2, **engine)
     assert str(made.all_reduce) == route

@@ -1,6 +1,6 @@
 """All that can be known of a checkpoint before its weights load. `doctor` and the loader ask."""
 
-from inference_patches.checkpoints import architecture, companions, documents, names
+from inference_patches.checkpoints import architecture, documents, names, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
@@ -37,7 +37,7 @@ def check(checkpoint: Checkpoint, selection: Selection, on_volta: bool) -> Layou
 
     documents.read_object(checkpoint.folder / "generation_config.json")
     if selection.tokenizer:
-        companions.check_tokenizer(checkpoint.folder)
+        tokenizer_files.check_tokenizer(checkpoint.folder)
     if selection.vision and checkpoint.has_gdn_layers and "vision_config" in checkpoint.config:
-        companions.check_processors(checkpoint.folder)
+        tokenizer_files.check_processors(checkpoint.folder)
     return layout

@@ -15,7 +15,7 @@ Json = Mapping[str, Any]
 Declared = Scheme | str  # a string describes a scheme that is not ours
 
 # vLLM 0.19.1 has V100 kernels of its own for these.
-HOST_METHODS = ("gptq", "auto-round", "bitsandbytes", "gguf")
+VLLM_METHODS = ("gptq", "auto-round", "bitsandbytes", "gguf")
 _UNQUANTIZED = "16-bit"
 _EVERYTHING = Patterns(["*"])
 
@@ -54,7 +54,7 @@ class Declaration:
 
     def require_volta_kernels(self, has_tensors: bool) -> None:
         declared = [] if has_tensors else [s for _, s in self.targets if isinstance(s, str)]
-        if self.method not in HOST_METHODS and (self.foreign or declared):
+        if self.method not in VLLM_METHODS and (self.foreign or declared):
             raise no_kernel(f"The checkpoint is {self.foreign or declared[0]}")
 
 
@@ -152,7 +152,7 @@ def _official_fp8(config: Json) -> Declaration:
 
 
 def foreign(method: str) -> Declaration:
-    """Of a checkpoint whose quantised layers are all the host's."""
+    """Of a checkpoint whose quantised layers are all vLLM's."""
     described = method or "quantised with no quant_method"
     return Declaration(method, [(_EVERYTHING, described)], foreign=described)
 

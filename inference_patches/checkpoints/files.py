@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inference_patches.checkpoints import companions, declaration, documents, shards
+from inference_patches.checkpoints import declaration, documents, shards, tokenizer_files
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError
 
 _OTHER_WEIGHTS = ("*.bin", "*.pt", "*.gguf")
-_SMALL_FILES = [shards.INDEX, "config.json", "hf_quant_config.json", *companions.FILES]
+_SMALL_FILES = [shards.INDEX, "config.json", "hf_quant_config.json", *tokenizer_files.FILES]
 # What reading a value of a config.json raises where it is missing or of the wrong type.
 CONFIG_ERRORS = (ArithmeticError, AttributeError, IndexError, KeyError, TypeError)
 

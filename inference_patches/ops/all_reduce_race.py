@@ -1,4 +1,4 @@
-"""Times our all-reduce against the host's on the real cards, to find which steps each gets."""
+"""Times our all-reduce against vLLM's on the real cards, to find which steps each gets."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ _HEAD_START_CYCLES = 10_000_000
 class Heat(NamedTuple):
     tokens: int
     ours_us: float
-    hosts_us: float
+    vllm_us: float
 
 
 def _microseconds(call: Callable[[], object]) -> float:
@@ -52,11 +52,11 @@ def run(group: dist.ProcessGroup, channel: PeerChannel, rival: Rival, width: int
 
 
 def fast_tokens(heats: Sequence[Heat]) -> int:
-    """The largest step that stays ours. 0 if the host's clearly wins even for one token."""
-    won = itertools.takewhile(lambda heat: heat.ours_us <= _CLEAR_WIN * heat.hosts_us, heats)
+    """The largest step that stays ours. 0 if vLLM's clearly wins even for one token."""
+    won = itertools.takewhile(lambda heat: heat.ours_us <= _CLEAR_WIN * heat.vllm_us, heats)
     return max((heat.tokens for heat in won), default=0)
 
 
 def describe(heats: Sequence[Heat]) -> str:
-    times = ", ".join(f"{tokens}: {ours:.1f} / {hosts:.1f}" for tokens, ours, hosts in heats)
+    times = ", ".join(f"{tokens}: {ours:.1f} / {stock:.1f}" for tokens, ours, stock in heats)
     return f"µs of an all-reduce by tokens, ours / vLLM's: {times}"

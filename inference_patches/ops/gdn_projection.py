@@ -1,6 +1,6 @@
 """A GDN layer's input projections: x to contiguous qkv, z, b and a, bit-equal to `unfused`.
 
-The same launch clears the buffer that the host's recurrence will write. Our own needs neither that
+The same launch clears the buffer that vLLM's recurrence will write. Our own needs neither that
 nor contiguous parts, so `project_stream` leaves the two products whole, and takes in the norm.
 It takes any two weights that read one input, such as a shared expert's and a router's.
 """

@@ -14,7 +14,7 @@ from inference_patches.ops import (
     moe,
 )
 from inference_patches.ops.hc import contract as hc
-from inference_patches.plan.facts import Heads, Model, Server
+from inference_patches.plan.facts import EngineConfig, Heads, Model
 
 CACHE_TYPES = {"auto": "FP16", "float16": "FP16", "fp8": "E4M3", "fp8_e4m3": "E4M3"}
 
@@ -24,28 +24,28 @@ def first(reasons: Mapping[str, object]) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _weight(server: Server, *shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=server.dtype, device="meta")
+def _weight(engine: EngineConfig, *shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=engine.dtype, device="meta")
 
 
-def of_attention(heads: Heads, server: Server) -> str | None:
+def of_attention(heads: Heads, engine: EngineConfig) -> str | None:
     if heads.cache_type not in CACHE_TYPES:
         return heads.oddity or f"the cache is {heads.cache_type}"
-    return heads.oddity or attention.refusal(server.dtype, heads.size, heads.kv_count)
+    return heads.oddity or attention.refusal(engine.dtype, heads.size, heads.kv_count)
 
 
-def of_gated_norm(model: Model, server: Server) -> str | None:
-    weight = _weight(server, model.text["linear_value_head_dim"])
+def of_gated_norm(model: Model, engine: EngineConfig) -> str | None:
+    weight = _weight(engine, model.text["linear_value_head_dim"])
     return gated_norm.weight_refusal(weight, model.text.get("output_gate_type") or "silu")
 
 
-def of_recurrence(model: Model, server: Server) -> str | None:
+def of_recurrence(model: Model, engine: EngineConfig) -> str | None:
     text = model.text
     if (activation := text.get("hidden_act", "silu")) not in ("silu", "swish"):
         return f"the convolution's activation is {activation}, not SiLU"
-    convolution = getattr(torch, server.convolution_type, server.dtype)
-    typed = text.get("mamba_ssm_dtype") if server.state_type == "auto" else server.state_type
-    taps = _weight(server, 1, text.get("linear_conv_kernel_dim", 4))
+    convolution = getattr(torch, engine.convolution_type, engine.dtype)
+    typed = text.get("mamba_ssm_dtype") if engine.state_type == "auto" else engine.state_type
+    taps = _weight(engine, 1, text.get("linear_conv_kernel_dim", 4))
     return gdn_core.refusal(
         gdn_core.Layer(taps, taps, taps),
         (convolution, getattr(torch, str(typed), convolution)),
@@ -54,18 +54,18 @@ def of_recurrence(model: Model, server: Server) -> str | None:
     )
 
 
-def of_decoder_layer(model: Model, server: Server) -> str | None:
+def of_decoder_layer(model: Model, engine: EngineConfig) -> str | None:
     """Its MLP and its norms."""
     if model.has_gdn_experts:
-        if server.flags.batch_invariant:  # experts' bits follow the size of the step
+        if engine.flags.batch_invariant:  # experts' bits follow the size of the step
             return "its MLP is a mixture of experts"
-    elif model.text["intermediate_size"] // server.ranks % act_and_mul.UNIT:
+    elif model.text["intermediate_size"] // engine.ranks % act_and_mul.UNIT:
         return f"a rank's MLP is not a multiple of {act_and_mul.UNIT} wide"
-    return fused_add_rms_norm.weight_refusal(_weight(server, model.text["hidden_size"]))
+    return fused_add_rms_norm.weight_refusal(_weight(engine, model.text["hidden_size"]))
 
 
-def of_dflash2(model: Model, server: Server) -> str | None:
-    text, ranks = model.text, server.ranks
+def of_dflash2(model: Model, engine: EngineConfig) -> str | None:
+    text, ranks = model.text, engine.ranks
     settings, kv_heads = {**text, **text["dflash_config"]}, text["num_key_value_heads"]
     extras = (
         *("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"),
@@ -80,22 +80,22 @@ def of_dflash2(model: Model, server: Server) -> str | None:
         f"a rank's MLP is not a multiple of {act_and_mul.UNIT} wide": (
             text["intermediate_size"] % (ranks * act_and_mul.UNIT)
         ),
-        "the model runs in pipeline stages": server.stages > 1,
+        "the model runs in pipeline stages": engine.stages > 1,
     }
     return (
         first(variants)
-        or of_attention(model.heads(server), server)
-        or fused_add_rms_norm.weight_refusal(_weight(server, text["hidden_size"]))
+        or of_attention(model.heads(engine), engine)
+        or fused_add_rms_norm.weight_refusal(_weight(engine, text["hidden_size"]))
     )
 
 
-def of_experts(model: Model, server: Server, scheme: Scheme) -> str | None:
-    text, ranks = model.text, server.ranks
+def of_experts(model: Model, engine: EngineConfig, scheme: Scheme) -> str | None:
+    text, ranks = model.text, engine.ranks
     shared, width = text["shared_expert_intermediate_size"], text["moe_intermediate_size"]
     variants = {
-        "the model is not float16": server.dtype != torch.float16,
-        "LoRA is on": server.has_lora,
-        "expert or data parallelism is on": server.spreads_experts,
+        "the model is not float16": engine.dtype != torch.float16,
+        "LoRA is on": engine.has_lora,
+        "expert or data parallelism is on": engine.spreads_experts,
         "their activation is not SiLU": text.get("hidden_act", "silu") != "silu",
         f"a rank's shared expert is not a multiple of {act_and_mul.UNIT} wide": (
             shared <= 0 or shared % (ranks * act_and_mul.UNIT)
@@ -108,30 +108,30 @@ def of_experts(model: Model, server: Server, scheme: Scheme) -> str | None:
     return first(variants) or moe.size_refusal(*sizes, width // ranks)
 
 
-def _hyper_connection(model: Model, server: Server) -> hc.Weights:
+def _hyper_connection(model: Model, engine: EngineConfig) -> hc.Weights:
     width, lowrank = hc.STREAMS * model.text["hidden_size"], model.text["hc_lowrank"]
     shapes = [width], [lowrank, width], [width, lowrank]
-    norm, down, up = (_weight(server, *shape) for shape in shapes)
+    norm, down, up = (_weight(engine, *shape) for shape in shapes)
     return hc.Weights(norm, down, up, eps=0)
 
 
-def of_hyper_connections(model: Model, server: Server) -> str | None:
+def of_hyper_connections(model: Model, engine: EngineConfig) -> str | None:
     streams = model.text["hc_count"]
     variants = {
         f"the kernels take {hc.STREAMS} streams, not {streams}": streams != hc.STREAMS,
-        "LoRA is on": server.has_lora,
-        "VLLM_BATCH_INVARIANT wants one kernel for every batch size": server.is_vllm_invariant,
+        "LoRA is on": engine.has_lora,
+        "VLLM_BATCH_INVARIANT wants one kernel for every batch size": engine.is_vllm_invariant,
     }
-    return first(variants) or hc.weight_refusal(_hyper_connection(model, server))
+    return first(variants) or hc.weight_refusal(_hyper_connection(model, engine))
 
 
-def of_sharded_hyper_connections(model: Model, server: Server) -> str | None:
+def of_sharded_hyper_connections(model: Model, engine: EngineConfig) -> str | None:
     variants = {
-        "sequence parallelism gives the ranks different tokens": server.spreads_tokens,
-        "a later pipeline stage would not learn of a lost rank": server.stages > 1,
+        "sequence parallelism gives the ranks different tokens": engine.spreads_tokens,
+        "a later pipeline stage would not learn of a lost rank": engine.stages > 1,
     }
-    return hc.sharding_refusal(_hyper_connection(model, server), server.ranks) or first(variants)
+    return hc.sharding_refusal(_hyper_connection(model, engine), engine.ranks) or first(variants)
 
 
-def of_summing_hyper_connections(model: Model, server: Server) -> str | None:
-    return hc.summing_refusal(_hyper_connection(model, server))
+def of_summing_hyper_connections(model: Model, engine: EngineConfig) -> str | None:
+    return hc.summing_refusal(_hyper_connection(model, engine))

@@ -9,7 +9,7 @@ import torch
 
 from inference_patches.checkpoints import drafter
 from inference_patches.checkpoints.layout import Layout
-from inference_patches.envs import Routes
+from inference_patches.envs import FeatureFlags
 from inference_patches.releases import Release
 
 
@@ -20,9 +20,9 @@ class Cards(Enum):
 
 
 @dataclass(frozen=True)
-class Server:
+class EngineConfig:
     release: Release
-    flags: Routes
+    flags: FeatureFlags
     cards: Cards
     ranks: int = 1
     stages: int = 1  # of the pipeline
@@ -96,10 +96,10 @@ class Model:
             return ["linear_attention" if (n + 1) % every else "full_attention" for n in numbers]
         return ["full_attention" for _ in numbers]
 
-    def heads(self, server: Server) -> Heads:
+    def heads(self, engine: EngineConfig) -> Heads:
         text, count = self.text, self.text["num_attention_heads"]
         return Heads(
             text.get("head_dim") or text["hidden_size"] // count,
-            max(1, (text.get("num_key_value_heads") or count) // server.ranks),
-            server.cache_type,
+            max(1, (text.get("num_key_value_heads") or count) // engine.ranks),
+            engine.cache_type,
         )

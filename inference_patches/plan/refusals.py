@@ -14,7 +14,7 @@ NO_EXPERTS = (
 )
 
 
-def check_flags(flags: envs.Routes, release: Release, admits_any_device: bool) -> None:
+def check_flags(flags: envs.FeatureFlags, release: Release, admits_any_device: bool) -> None:
     if flags.hyper_connection and not release.has_hyper_connections:
         raise SetupError(
             f"{envs.HC_FUSED.name}=1 needs {V0_35}, and {release} has no hyper-connection models. "
@@ -44,7 +44,9 @@ def check_target_of_dflash2(plan: Plan) -> None:
         )
 
 
-def check_quantization(method: str, is_ours: bool, flags: envs.Routes, release: Release) -> None:
+def check_quantization(
+    method: str, is_ours: bool, flags: envs.FeatureFlags, release: Release
+) -> None:
     """Of a quantised checkpoint, where vLLM's kernels for newer cards cannot run."""
     if not (is_ours or release.has_volta_kernels):
         raise CheckpointError(
@@ -56,20 +58,20 @@ def check_quantization(method: str, is_ours: bool, flags: envs.Routes, release: 
 
 
 def check(plan: Plan) -> None:
-    model, server, flags = plan.model, plan.server, plan.server.flags
-    if plan.is_packed and server.dtype != torch.float16:
-        raise SetupError(f"The Volta linears take FP16, not {server.dtype}: use --dtype half.")
-    if server.has_newer_kernels:
+    model, engine, flags = plan.model, plan.engine, plan.engine.flags
+    if plan.is_packed and engine.dtype != torch.float16:
+        raise SetupError(f"The Volta linears take FP16, not {engine.dtype}: use --dtype half.")
+    if engine.has_newer_kernels:
         return
     if model.has_hyper_connections and not flags.decoder:
         needed = f"{envs.QUANT_LINEAR.name}=1 and {envs.ATTENTION.name}=1"
         raise SetupError(f"In FP16, a model with hyper-connections needs {needed}.")
-    if model.has_gdn_experts and not (flags.linear or server.release.has_volta_kernels):
+    if model.has_gdn_experts and not (flags.linear or engine.release.has_volta_kernels):
         raise SetupError(NO_EXPERTS)
-    if server.cards is not Cards.NONE and "FLASH" in (server.attention_backend or ""):
+    if engine.cards is not Cards.NONE and "FLASH" in (engine.attention_backend or ""):
         raise SetupError(
-            f"The attention backend {server.attention_backend} has no code for a V100. Drop the "
+            f"The attention backend {engine.attention_backend} has no code for a V100. Drop the "
             f"option: {envs.ATTENTION.name}=1 brings Volta attention."
         )
-    if server.cache_type.startswith("fp8") and "num_attention_heads" in model.text:
-        plan.attention(model.heads(server))
+    if engine.cache_type.startswith("fp8") and "num_attention_heads" in model.text:
+        plan.attention(model.heads(engine))

@@ -14,12 +14,12 @@ from inference_patches.errors import SetupError
 from inference_patches.formats.schemes import UNQUANTIZED, Scheme
 from inference_patches.ops import gdn_projection
 from inference_patches.plan import contracts
-from inference_patches.plan.facts import Cards, Heads, Model, Server
+from inference_patches.plan.facts import Cards, EngineConfig, Heads, Model
 from inference_patches.runtime.ranks import peer_channel
 
 _FLAG_OFF = "its flag is off"
 FOREIGN_LAYERS = "its layers are not Qwen3.5's"
-HOSTS_EXPERTS = "its experts are the host's"
+VLLM_EXPERTS = "its experts are vLLM's"
 DRAFT_FORMAT = "fp8"  # to which a draft's 16-bit linears are rounded. The model checks each draft.
 
 
@@ -62,7 +62,7 @@ class Plan:
     """
 
     model: Model
-    server: Server
+    engine: EngineConfig
     found: Mapping[str, str | None] = field(default_factory=dict)
 
     def knowing(self, found: Mapping[str, str | None]) -> "Plan":
@@ -70,7 +70,7 @@ class Plan:
 
     @property
     def is_packed(self) -> bool:
-        return self.server.flags.linear and self.model.layout.declaration.is_packed
+        return self.engine.flags.linear and self.model.layout.declaration.is_packed
 
     def _format(self, layer: str) -> str | None:
         """As it is packed while it loads."""
@@ -90,7 +90,7 @@ class Plan:
             return bool(re.search(r"\blayers\.\d|(^|\.)(fc|lm_head)$", layer))
         if shared := re.match(r"(.*)\.shared_expert\.", layer):
             return self.has_experts and self.experts(shared[1]).is_ours
-        if self.model.has_hyper_connections and self.server.flags.in_fp16:
+        if self.model.has_hyper_connections and self.engine.flags.in_fp16:
             return bool(re.search(r"\.(linear|self)_attn\.|(^|\.)lm_head$", layer))
         return self.packs_beside_qkv(layer)
 
@@ -98,23 +98,23 @@ class Plan:
         if scheme is None:
             format = DRAFT_FORMAT if names.is_draft(layer) and self.decoder.is_ours else "fp16"
             return _choose(format, None if self._adopts(layer) else "not quantised")
-        if not self.server.flags.linear:
+        if not self.engine.flags.linear:
             return Route("host", _FLAG_OFF)
         if isinstance(scheme, Scheme):
             return Route(scheme.format)
         return Route("host", "its own format" if self.model.layout.declaration.foreign else scheme)
 
     def attention(self, heads: Heads) -> Route:
-        server, backend = self.server, self.server.attention_backend
-        reason = contracts.of_attention(heads, server)
-        if server.cards is Cards.NONE:  # which has only our reference, flag or not
+        engine, backend = self.engine, self.engine.attention_backend
+        reason = contracts.of_attention(heads, engine)
+        if engine.cards is Cards.NONE:  # which has only our reference, flag or not
             if reason:
                 raise SetupError(f"The CPU reference has no such attention ({reason}): use a GPU.")
-        elif not server.flags.attention:
+        elif not engine.flags.attention:
             reason = _FLAG_OFF
         elif backend not in (None, "TRITON_ATTN"):
             reason = f"the backend is {backend}"
-        if reason and heads.cache_type.startswith("fp8") and not server.has_newer_kernels:
+        if reason and heads.cache_type.startswith("fp8") and not engine.has_newer_kernels:
             raise SetupError(
                 "On a V100 only our attention reads an FP8 KV cache, an E4M3 one, and here "
                 f"{reason}. Use --kv-cache-dtype auto."
@@ -123,19 +123,19 @@ class Plan:
 
     @property
     def attention_refusal(self) -> str | None:
-        """Why the model's attention layers stay the host's."""
+        """Why the model's attention layers stay vLLM's."""
         if set(self.model.layer_types) <= {"linear_attention"}:
             return None
-        return self.attention(self.model.heads(self.server)).reason
+        return self.attention(self.model.heads(self.engine)).reason
 
     def _norm_refusal(self) -> str | None:
-        return self.found.get("gated norm") or contracts.of_gated_norm(self.model, self.server)
+        return self.found.get("gated norm") or contracts.of_gated_norm(self.model, self.engine)
 
     def _recurrence_refusal(self) -> str | None:
-        return self.found.get("GDN recurrence") or contracts.of_recurrence(self.model, self.server)
+        return self.found.get("GDN recurrence") or contracts.of_recurrence(self.model, self.engine)
 
     def _row_refusal(self) -> str | None:
-        if self.server.has_lora:
+        if self.engine.has_lora:
             return "LoRA is on"
         if self.model.interleaves_qkvz:
             return "the rows are not ordered q, k, v, z"
@@ -149,7 +149,7 @@ class Plan:
         return self._row_refusal() or gdn_projection.format_refusal(qkvz.name, ba.name)
 
     def gdn(self, block: str) -> GdnRoutes:
-        flags = self.server.flags
+        flags = self.engine.flags
         norm = _choose(
             "one-pass",
             self.found.get("gated norm")
@@ -164,7 +164,7 @@ class Plan:
         recurrence = _choose(
             "Volta",
             self._recurrence_refusal() if flags.attention else _FLAG_OFF,
-            "reference" if self.server.cards is Cards.NONE else "host",
+            "reference" if self.engine.cards is Cards.NONE else "host",
         )
         keeps_order = self.decoder.is_ours or (flags.decoder and self._has_our_experts)
         if projection.reason:
@@ -176,30 +176,30 @@ class Plan:
         return GdnRoutes(path, norm, projection, recurrence, keeps_order)
 
     def _decoder_refusal(self) -> str | None:
-        model, server, flags = self.model, self.server, self.server.flags
+        model, engine, flags = self.model, self.engine, self.engine.flags
         if not model.has_plain_gdn_stack:
             return FOREIGN_LAYERS
         variants = {
             f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}": not flags.decoder,
-            "LoRA is on": server.has_lora,
-            "weights are offloaded": server.offloads_weights,
+            "LoRA is on": engine.has_lora,
+            "weights are offloaded": engine.offloads_weights,
             "the checkpoint is not FP8 or NVFP4": not self.is_packed
             and (model.layout.declaration.is_quantized or not flags.batch_invariant),
         }
-        if reason := contracts.first(variants) or contracts.of_decoder_layer(model, server):
+        if reason := contracts.first(variants) or contracts.of_decoder_layer(model, engine):
             return reason
         if model.has_gdn_experts and not self._has_only_our_experts:
-            return HOSTS_EXPERTS
+            return VLLM_EXPERTS
         if reason := self._row_refusal() or self._recurrence_refusal() or self._norm_refusal():
             return reason
-        if not self.attention(model.heads(server)).is_ours:
-            return "attention is the host's"
+        if not self.attention(model.heads(engine)).is_ours:
+            return "attention is vLLM's"
         return self.found.get("decoder")
 
     @cached_property
     def decoder(self) -> Route:
         """Of all the layers: ours stands for all of a model's, or for none."""
-        flags, reason = self.server.flags, self._decoder_refusal()
+        flags, reason = self.engine.flags, self._decoder_refusal()
         if reason and flags.batch_invariant:
             flag = envs.BATCH_INVARIANT.name
             raise SetupError(
@@ -214,8 +214,8 @@ class Plan:
     def drafter(self) -> Route:
         """Of a DFlash2, whose stream would overflow FP16 in vLLM's own layers."""
         needed = f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}"
-        reason = None if self.server.flags.decoder else needed
-        if reason := reason or contracts.of_dflash2(self.model, self.server):
+        reason = None if self.engine.flags.decoder else needed
+        if reason := reason or contracts.of_dflash2(self.model, self.engine):
             raise SetupError(
                 f"On a V100 only our layers run DFlash2, and here {reason}. Take --speculation mtp."
             )
@@ -229,11 +229,11 @@ class Plan:
     @property
     def has_experts(self) -> bool:
         """Whether it has blocks of experts for which `experts` decides."""
-        return self.model.has_gdn_experts and self.server.flags.linear
+        return self.model.has_gdn_experts and self.engine.flags.linear
 
     def _blocks_of_experts(self) -> list[str]:
         blocks = [f"model.layers.{number}.mlp" for number in range(len(self.model.layer_types))]
-        return blocks + ["mtp.layers.0.mlp"] * str(self.server.speculation).endswith("mtp")
+        return blocks + ["mtp.layers.0.mlp"] * str(self.engine.speculation).endswith("mtp")
 
     @cached_property
     def _has_our_experts(self) -> bool:
@@ -249,14 +249,14 @@ class Plan:
         return layout.shared_scheme([stacked] if layout.holds(stacked) else first) or UNQUANTIZED
 
     def experts(self, block: str) -> Route:
-        scheme, server = self.experts_scheme(block), self.server
-        vllm_can = server.release.has_volta_kernels
+        scheme, engine = self.experts_scheme(block), self.engine
+        vllm_can = engine.release.has_volta_kernels
         if isinstance(scheme, str):
             reason = "they are not FP8 or NVFP4"
         elif scheme is UNQUANTIZED and vllm_can:
             reason = "not quantised"
-        elif refusal := contracts.of_experts(self.model, server, scheme):
-            reason, vllm_can = refusal, server.has_newer_kernels
+        elif refusal := contracts.of_experts(self.model, engine, scheme):
+            reason, vllm_can = refusal, engine.has_newer_kernels
         else:
             return Route(scheme.format)
         if not vllm_can:
@@ -264,9 +264,9 @@ class Plan:
         return Route("host", reason)
 
     def _peer_refusal(self) -> str | None:
-        if self.server.cards is Cards.NONE:
+        if self.engine.cards is Cards.NONE:
             return "a CPU has no peer memory"
-        return peer_channel.size_refusal(self.server.ranks) or self.found.get("peer memory")
+        return peer_channel.size_refusal(self.engine.ranks) or self.found.get("peer memory")
 
     @property
     def peer_memory(self) -> Route:
@@ -276,43 +276,43 @@ class Plan:
     @property
     def deferral_refusal(self) -> str | None:
         """Why each block must sum its own output over the ranks, and not leave that to a norm."""
-        if self.server.stages > 1:
+        if self.engine.stages > 1:
             return "a pipeline stage hands on whole outputs"
-        if self.server.speculation in ("eagle3", "extract_hidden_states"):
-            return f"{self.server.speculation} reads the layers' outputs"
+        if self.engine.speculation in ("eagle3", "extract_hidden_states"):
+            return f"{self.engine.speculation} reads the layers' outputs"
         return None
 
     @property
     def all_reduce(self) -> Route:
         """Of our decoder layers, on several ranks."""
-        name = "peer memory, with the norm" if self.server.flags.fused_decode else "peer memory"
+        name = "peer memory, with the norm" if self.engine.flags.fused_decode else "peer memory"
         return _choose(name, self.deferral_refusal or self._peer_refusal())
 
     @property
     def replaces_small_collectives(self) -> bool:
         """vLLM's own are compiled."""
-        server = self.server
-        return server.ranks > 1 and server.flags.in_fp16 and not server.release.has_volta_kernels
+        engine = self.engine
+        return engine.ranks > 1 and engine.flags.in_fp16 and not engine.release.has_volta_kernels
 
     @property
     def has_hyper_connections(self) -> bool:
-        return self.model.has_hyper_connections and self.server.flags.hyper_connection
+        return self.model.has_hyper_connections and self.engine.flags.hyper_connection
 
     @property
     def hyper_connections(self) -> Route:
-        model, server = self.model, self.server
-        if (reason := contracts.of_hyper_connections(model, server)) or server.ranks == 1:
+        model, engine = self.model, self.engine
+        if (reason := contracts.of_hyper_connections(model, engine)) or engine.ranks == 1:
             return _choose("fused", reason)
-        reason = contracts.of_sharded_hyper_connections(model, server) or self._peer_refusal()
-        return _choose(f"fused, sharded over {server.ranks} ranks", reason, "fused, unsharded")
+        reason = contracts.of_sharded_hyper_connections(model, engine) or self._peer_refusal()
+        return _choose(f"fused, sharded over {engine.ranks} ranks", reason, "fused, unsharded")
 
     @property
     def all_reduce_in_hyper_connections(self) -> Route | None:
         """Where each module also does that of the block before it."""
-        model, server = self.model, self.server
-        if not (self.has_hyper_connections and server.ranks > 1 and server.flags.fused_decode):
+        model, engine = self.model, self.engine
+        if not (self.has_hyper_connections and engine.ranks > 1 and engine.flags.fused_decode):
             return None
-        if self.hyper_connections.reason or contracts.of_summing_hyper_connections(model, server):
+        if self.hyper_connections.reason or contracts.of_summing_hyper_connections(model, engine):
             return None
         return (
             Route("peer memory, with the hyper-connection") if self._has_only_our_experts else None
@@ -320,7 +320,7 @@ class Plan:
 
     @property
     def uses_peer_memory(self) -> bool:
-        if self.server.ranks == 1 or self._peer_refusal():
+        if self.engine.ranks == 1 or self._peer_refusal():
             return False
         return (
             self.replaces_small_collectives

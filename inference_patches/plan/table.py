@@ -24,7 +24,7 @@ def count(taken: Iterable[Taken], plan: Plan) -> Table:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for kind, route in taken:
         counts[kind][str(route)] += 1
-    if plan.server.flags.hyper_connection and "hyper-connection" not in counts:
+    if plan.engine.flags.hyper_connection and "hyper-connection" not in counts:
         counts["hyper-connection"]["in this model"] = 0
     return {kind: dict(sorted(counts[kind].items())) for kind in _ORDER if kind in counts}
 
@@ -45,13 +45,13 @@ def of_gdn(routes: GdnRoutes) -> dict[str, Route]:
 
 
 def of_decoder_layer(plan: Plan) -> dict[str, Route]:
-    if plan.decoder.is_ours and plan.server.ranks > 1:
+    if plan.decoder.is_ours and plan.engine.ranks > 1:
         return {"decoder": plan.decoder, "all-reduce": plan.all_reduce}
     return {"decoder": plan.decoder}
 
 
 def of_experts(plan: Plan, block: str) -> dict[str, Route]:
-    if (route := plan.experts(block)).is_ours and plan.server.ranks > 1:
+    if (route := plan.experts(block)).is_ours and plan.engine.ranks > 1:
         return {"experts": route, "experts' sum": plan.peer_memory}
     return {"experts": route}
 
@@ -59,7 +59,7 @@ def of_experts(plan: Plan, block: str) -> dict[str, Route]:
 def _joins_qkv(plan: Plan, layer: str) -> bool:
     """vLLM's own sparse attention runs the indexer's projection as rows of a qkv of its format."""
     block, _, leaf = layer.partition(".indexer.")
-    if leaf != "index_qk_proj" or plan.server.flags.in_fp16 or plan.server.has_lora:
+    if leaf != "index_qk_proj" or plan.engine.flags.in_fp16 or plan.engine.has_lora:
         return False
     return plan.model.layout.layer_scheme(layer) == plan.model.layout.layer_scheme(
         f"{block}.qkv_proj"
@@ -67,20 +67,20 @@ def _joins_qkv(plan: Plan, layer: str) -> bool:
 
 
 def _linears(plan: Plan, layers: list[str]) -> Iterator[Route]:
-    server = plan.server
+    engine = plan.engine
     for layer in layers:
         router = _ROUTER.fullmatch(layer) if plan.has_experts else None
         is_our_router = router and plan.experts(router[1]).is_ours
         if _PARTS.search(layer) or is_our_router or _joins_qkv(plan, layer):
             continue
         yield (route := plan.linear(layer, plan.model.layout.layer_scheme(layer)))
-        is_split = server.has_lora and server.release.splits_qkvz_for_lora
+        is_split = engine.has_lora and engine.release.splits_qkvz_for_lora
         if is_split and layer.endswith("in_proj_qkvz"):
             yield route
 
 
 def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) -> Iterator[Taken]:
-    model, server = plan.model, plan.server
+    model, engine = plan.model, plan.engine
     yield from (("linear", route) for route in _linears(plan, linears))
     if plan.replaces_small_collectives:
         yield "small collectives", plan.peer_memory
@@ -88,7 +88,7 @@ def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) ->
         yield from [("hyper-connection", plan.hyper_connections)] * (2 * len(layer_types) + 1)
     if summing := plan.all_reduce_in_hyper_connections:
         yield from [("all-reduce", summing)] * len(layer_types)
-    if not server.flags.in_fp16:
+    if not engine.flags.in_fp16:
         return
     for _ in range(len(layer_types) if model.has_plain_gdn_stack else 1):
         yield from of_decoder_layer(plan).items()
@@ -99,7 +99,7 @@ def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) ->
         if layer_type == "linear_attention" and model.has_gdn_layers:
             yield from of_gdn(plan.gdn(f"{layer}.linear_attn")).items()
         elif "attention" in layer_type and "num_attention_heads" in model.text:
-            yield "attention", plan.attention(model.heads(server))
+            yield "attention", plan.attention(model.heads(engine))
             if model.has_hyper_connections:
                 yield "sparse attention", Route("Volta")
 
@@ -115,7 +115,7 @@ def _stored(plan: Plan, is_draft: bool, has_vision: bool) -> list[str]:
 
 def of_model(plan: Plan, has_vision: bool) -> Table:
     taken = list(_taken(plan, "model", plan.model.layer_types, _stored(plan, False, has_vision)))
-    if plan.server.flags.host_embedding:
+    if plan.engine.flags.host_embedding:
         taken.append(("embedding", plan.embedding))
     return count(taken, plan)
 
@@ -127,5 +127,5 @@ def of_draft(plan: Plan) -> Table:
 
 def of_drafter(plan: Plan) -> Table:
     """`plan` is that of a DFlash2."""
-    attention = "attention", plan.attention(plan.model.heads(plan.server))
+    attention = "attention", plan.attention(plan.model.heads(plan.engine))
     return count([("drafter", plan.drafter), *[attention] * len(plan.model.layer_types)], plan)

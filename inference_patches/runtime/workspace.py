@@ -11,7 +11,7 @@ _buffers: dict[torch.device, torch.Tensor] = {}
 
 
 def reserve(device: torch.device) -> None:
-    """Allocate at weight load, so that the host's memory plan counts it. It never moves."""
+    """Allocate at weight load, so that vLLM's memory plan counts it. It never moves."""
     if device not in _buffers:
         with torch.inference_mode(False):
             _buffers[device] = torch.empty(WORKSPACE_BYTES // 2, dtype=torch.float16, device=device)

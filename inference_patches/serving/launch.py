@@ -96,9 +96,9 @@ def _route_flags(has_hyper_connections: bool) -> dict[envs.Flag, bool]:
     }
 
 
-def routes(has_hyper_connections: bool = False) -> envs.Routes:
+def feature_flags(has_hyper_connections: bool = False) -> envs.FeatureFlags:
     """Those that the server will take. Raises if the user's flags conflict."""
-    return envs.requested_routes(_route_flags(has_hyper_connections).__getitem__)
+    return envs.feature_flags(_route_flags(has_hyper_connections).__getitem__)
 
 
 def admits_any_device(gpus: Sequence[Capability]) -> bool:
@@ -123,7 +123,7 @@ def _defaults(model: str, gpus: Sequence[Capability], given: Options) -> dict[st
     defaults |= {"host": HOST, "dtype": "float16", "max_model_len": "auto"}
     if gpus and VOLTA not in gpus:
         defaults["gdn_prefill_backend"] = "triton"  # Hopper's default needs nvcc
-        if routes().attention and not arguments.attention_backend(given):
+        if feature_flags().attention and not arguments.attention_backend(given):
             defaults["attention_backend"] = "TRITON_ATTN"  # the one that ours replaces
     return defaults
 

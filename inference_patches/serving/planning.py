@@ -10,7 +10,7 @@ from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.tensor_parallel import working_sizes
-from inference_patches.plan import Cards, Model, Plan, Server
+from inference_patches.plan import Cards, EngineConfig, Model, Plan
 from inference_patches.releases import Release
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.serving import arguments, launch
@@ -37,9 +37,9 @@ def plan_of(
     model = Model(
         checkpoint.text_config, layout, bool(checkpoint.config.get("tie_word_embeddings"))
     )
-    server = Server(
+    engine = EngineConfig(
         release,
-        launch.routes(model.has_hyper_connections),
+        launch.feature_flags(model.has_hyper_connections),
         Cards.NONE if not gpus else Cards.VOLTA if min(gpus) <= VOLTA else Cards.NEWER,
         ranks=given.get("tensor_parallel_size", 1),
         stages=given.get("pipeline_parallel_size", 1),
@@ -56,4 +56,4 @@ def plan_of(
         spreads_tokens=bool(given.get("enable_hc_sp")),
         is_vllm_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
     )
-    return Plan(model, server)
+    return Plan(model, engine)

@@ -1,4 +1,4 @@
-"""The rank twin at long context, with an E4M3 cache, beside sm_70 Triton attention."""
+"""The single-rank proxy at long context, with an E4M3 cache, beside sm_70 Triton attention."""
 
 import statistics
 from pathlib import Path
@@ -8,9 +8,9 @@ import torch
 
 from inference_patches import envs
 from inference_patches.runtime import devices
-from inference_patches.suites.support import twin
+from inference_patches.suites.support import proxy
 from inference_patches.suites.support.timing import Report
-from inference_patches.synthetic.shapes import RANK_TWIN
+from inference_patches.synthetic.shapes import RANK_PROXY
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -22,10 +22,10 @@ _OUTPUT_TOKENS = 1000
 _CACHE_BYTES = 2400 << 20
 _LONGEST_FOR_TRITON = 32 * _K  # 128K would take it minutes
 # The prompt's length, and how often it is timed.
-_PROMPTS = {_K: 3, 32 * _K: 1, 128 * _K: 1, RANK_TWIN.context: 1}
+_PROMPTS = {_K: 3, 32 * _K: 1, 128 * _K: 1, RANK_PROXY.context: 1}
 
 
-def _contenders(scratch: Path) -> dict[str, twin.Contender]:
+def _contenders(scratch: Path) -> dict[str, proxy.Contender]:
     shared = [
         "--worker-cls=inference_patches.suites.baselines.volta_worker.VoltaTritonWorker",
         "--max-num-seqs=1",
@@ -34,12 +34,12 @@ def _contenders(scratch: Path) -> dict[str, twin.Contender]:
     # A V100 must never load these kernels, which bear its name and hold another card's code.
     caches = {"TRITON_CACHE_DIR": str(scratch / "triton"), "VLLM_CACHE_ROOT": str(scratch / "vllm")}
     return {
-        "ours": twin.Contender(
-            twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED) | caches,
+        "ours": proxy.Contender(
+            proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED) | caches,
             [*shared, "--kv-cache-dtype=fp8_e4m3"],
         ),
-        "triton": twin.Contender(
-            twin.with_only(envs.ANY_DEVICE, envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT)
+        "triton": proxy.Contender(
+            proxy.with_only(envs.ANY_DEVICE, envs.GDN_RMSNORM_ONEPASS, envs.GDN_QPN8_BA_SPLIT)
             | caches,
             [*shared, f"--max-model-len={_LONGEST_FOR_TRITON + _K}"],
         ),
@@ -48,11 +48,11 @@ def _contenders(scratch: Path) -> dict[str, twin.Contender]:
 
 def _times(server: "Server", longest: int) -> dict[str, int]:
     """By case."""
-    twin.time_request(server, 5 * _K, 2)  # the first chunk after another loads kernels
+    proxy.time_request(server, 5 * _K, 2)  # the first chunk after another loads kernels
     times = {}
     for length in (length for length in _PROMPTS if length <= longest):
-        prompt = min(length, RANK_TWIN.context - _OUTPUT_TOKENS)
-        runs = [twin.time_request(server, prompt, _OUTPUT_TOKENS) for _ in range(_PROMPTS[length])]
+        prompt = min(length, RANK_PROXY.context - _OUTPUT_TOKENS)
+        runs = [proxy.time_request(server, prompt, _OUTPUT_TOKENS) for _ in range(_PROMPTS[length])]
         for stage, values in zip(_STAGES, zip(*runs, strict=True), strict=True):
             times[f"{stage} {length // _K}K"] = round(statistics.median(values))
     return times
@@ -61,10 +61,10 @@ def _times(server: "Server", longest: int) -> dict[str, int]:
 def bench(device: torch.device) -> Report:
     cases = [f"{stage} {length // _K}K" for stage in _STAGES for length in _PROMPTS]
     rows: dict[str, dict[str, Any]] = {case: {"case": case} for case in cases}
-    with twin.checkpoint(device) as folder:
-        for servers in twin.rounds(folder, _contenders(folder.parent), _CACHE_BYTES, device):
+    with proxy.checkpoint(device) as folder:
+        for servers in proxy.rounds(folder, _contenders(folder.parent), _CACHE_BYTES, device):
             for name, server in servers.items():
-                longest = _LONGEST_FOR_TRITON if name == "triton" else RANK_TWIN.context
+                longest = _LONGEST_FOR_TRITON if name == "triton" else RANK_PROXY.context
                 for case, time in _times(server, longest).items():
                     rows[case][f"{name}_us"] = time
     kept = rows["decode 1K"]["ours_us"] / rows["decode 128K"]["ours_us"]

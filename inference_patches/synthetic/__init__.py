@@ -1,1 +1,1 @@
-"""Writes checkpoints of random or rounded weights: the demos, and the twins that `bench` serves."""
+"""Writes checkpoints of random or rounded weights: the demos, and the proxies for `bench`."""

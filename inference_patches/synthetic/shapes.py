@@ -62,7 +62,7 @@ DEMO = ModelShape(
 )
 
 # One TP4 rank's work of Qwen3.8-27B. Stock vLLM, its peer, needs a 16-bit head and KV cache.
-RANK_TWIN = ModelShape(
+RANK_PROXY = ModelShape(
     layers=64,
     hidden=5120,
     mlp=4352,
@@ -77,7 +77,7 @@ RANK_TWIN = ModelShape(
     kv_cache_scheme=False,
 )
 
-DRAFTER_TWIN = DrafterShape(
+DRAFTER_PROXY = DrafterShape(
     layers=5,
     mlp=4352,
     query_heads=8,
@@ -88,6 +88,6 @@ DRAFTER_TWIN = DrafterShape(
 )
 
 # One TP4 rank's work of Flash-Next, with a small n-gram table.
-FLASH_NEXT_TWIN = replace(
-    RANK_TWIN, layers=48, hidden=2560, mlp=160, mixture=Mixture(512, 10, indexer_budget=2048)
+FLASH_NEXT_PROXY = replace(
+    RANK_PROXY, layers=48, hidden=2560, mlp=160, mixture=Mixture(512, 10, indexer_budget=2048)
 )

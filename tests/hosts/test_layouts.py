@@ -228,9 +228,9 @@ def test_another_format_is_refused_before_loading(
 def test_the_formats_left_to_the_host_are_those_it_admits_on_a_v100(host):
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    from inference_patches.checkpoints.declaration import HOST_METHODS
+    from inference_patches.checkpoints.declaration import VLLM_METHODS
 
-    for method in HOST_METHODS:
+    for method in VLLM_METHODS:
         assert (
             get_quantization_config(method.replace("auto-round", "inc")).get_min_capability() <= 70
         )

@@ -146,7 +146,7 @@ class HostFusedNorm(torch.nn.Module):
             "GDN projection",
             "unfused (a projection has a bias)",
         ),
-        (lambda g: setattr(g, "norm", HostFusedNorm()), "gated norm", "host (the host's HostFused"),
+        (lambda g: setattr(g, "norm", HostFusedNorm()), "gated norm", "host (vLLM's HostFused"),
     ],
 )
 def test_a_layer_outside_a_contract_says_why(load, checkpoint, change, kind, route):

@@ -46,14 +46,14 @@ def test_zero_rows_and_extreme_gates_stay_finite(device):
 @READOUTS
 def test_the_served_norm_keeps_the_bits_of_vllms_kernel_at_any_size(width, gate, dtype):
     routed_norm = baselines.routed_norm()
-    from inference_patches.hosts.vllm.layers.gated_norm import has_our_order, host_norm
+    from inference_patches.hosts.vllm.layers.gated_norm import has_our_order, vllm_norm
 
     device = torch.device("cuda:0")
     gated_norm.prepare(device)
     edge = 2 * torch.cuda.get_device_properties(device).multi_processor_count
     for rows in [1, 12, 48, edge + 1, 4096] + [edge] * 40:
         inputs = *random_inputs(rows, width, device, dtype), EPS, gate
-        theirs = host_norm(*inputs)
+        theirs = vllm_norm(*inputs)
         assert has_our_order(inputs[0]) == (rows <= edge)
         assert rows > edge or same_bits(gated_norm.gated_norm(*inputs), theirs)
         assert same_bits(routed_norm(*inputs, True), theirs)

@@ -19,9 +19,9 @@ _DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
 def rank_of_27b(ranks, publisher):
     """A TP1 model with one rank's share, in the formats of that publisher's NVFP4 checkpoint."""
     split = ("mlp", "query_heads", "kv_heads", "gdn_key_heads", "gdn_value_heads", "vocabulary")
-    sizes = {name: getattr(shapes.RANK_TWIN, name) * 4 // ranks for name in split}
+    sizes = {name: getattr(shapes.RANK_PROXY, name) * 4 // ranks for name in split}
     return dataclasses.replace(
-        shapes.RANK_TWIN, **sizes, **_FORMATS[publisher], has_draft_layer=True
+        shapes.RANK_PROXY, **sizes, **_FORMATS[publisher], has_draft_layer=True
     )
 
 
@@ -49,14 +49,14 @@ def write_hollow_27b(folder, publisher="unsloth"):
 def write_hollow_flash_next(folder):
     sizes = {"mlp": 640, "query_heads": 24, "kv_heads": 2, "vocabulary": 248320}
     shape = dataclasses.replace(
-        shapes.FLASH_NEXT_TWIN, **sizes, gdn_key_heads=16, gdn_value_heads=48
+        shapes.FLASH_NEXT_PROXY, **sizes, gdn_key_heads=16, gdn_value_heads=48
     )
     return _write_hollow(folder, shape, ngram_vocab_size_base=20_000_000)
 
 
 def write_hollow_flash_next_rank(folder):
     """A TP1 model with one TP4 rank's share, for dummy weights."""
-    return _write_hollow(folder, shapes.FLASH_NEXT_TWIN)
+    return _write_hollow(folder, shapes.FLASH_NEXT_PROXY)
 
 
 def _write_hollow(folder, shape, **text):

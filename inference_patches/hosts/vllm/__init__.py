@@ -42,11 +42,11 @@ def register() -> None:
     # vLLM hashes these into its compile-cache key, and warns about variables that are not listed.
     environment_variables.update({flag.name: flag.is_on for flag in envs.VLLM_FLAGS})
     envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
-    if routes := envs.requested_routes():
+    if flags := envs.feature_flags():
         adapter()  # an untested release stops here, before we import from it
         from inference_patches.hosts.vllm import hooks
 
-        hooks.install(routes)
+        hooks.install(flags)
 
 
 def platform_class() -> str | None:

@@ -18,26 +18,26 @@ from inference_patches.plan import refusals
 from inference_patches.runtime import native
 
 
-def _require_operators(routes: envs.Routes) -> None:
+def _require_operators(flags: envs.FeatureFlags) -> None:
     needed = {
-        "linear": routes.linear,
-        "row_maxima": routes.in_fp16,
-        "gated_norm": routes.one_pass_norm,
-        "gdn_projection": routes.fused_projection or routes.linear,
-        "attention": routes.attention,
-        "gdn_core": routes.attention,
-        **dict.fromkeys(("fused_add_rms_norm", "act_and_mul", "rotary"), routes.decoder),
-        **dict.fromkeys(("top_k_top_p", "indexer"), routes.decoder),
-        "hc": routes.hyper_connection,
-        **dict.fromkeys(("moe", "all_reduce"), routes.linear),
-        "sum2": routes.hyper_connection or routes.linear,
+        "linear": flags.linear,
+        "row_maxima": flags.in_fp16,
+        "gated_norm": flags.one_pass_norm,
+        "gdn_projection": flags.fused_projection or flags.linear,
+        "attention": flags.attention,
+        "gdn_core": flags.attention,
+        **dict.fromkeys(("fused_add_rms_norm", "act_and_mul", "rotary"), flags.decoder),
+        **dict.fromkeys(("top_k_top_p", "indexer"), flags.decoder),
+        "hc": flags.hyper_connection,
+        **dict.fromkeys(("moe", "all_reduce"), flags.linear),
+        "sum2": flags.hyper_connection or flags.linear,
     }
     for operator in filter(needed.get, needed):
         native.require(operator)
 
 
-def _register(routes: envs.Routes) -> None:
-    if routes.in_fp16:
+def _register(flags: envs.FeatureFlags) -> None:
+    if flags.in_fp16:
         from inference_patches.hosts.vllm.engine import overflow
         from inference_patches.hosts.vllm.loading import config_checks, shard_reading
         from inference_patches.hosts.vllm.speculation import acceptance
@@ -46,13 +46,13 @@ def _register(routes: envs.Routes) -> None:
         shard_reading.install()
         overflow.end_overflowed_requests()
         acceptance.watch()
-    if routes.linear:
+    if flags.linear:
         from inference_patches.hosts.vllm.loading import completeness, quantization
 
         quantization.register()
         config_checks.install()
         completeness.install()
-    if routes.attention:
+    if flags.attention:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         # vLLM never picks a CUSTOM backend by itself, and on a V100 always picks this one.
@@ -74,7 +74,7 @@ def _load_with_routes(
     model: torch.nn.Module = load_model(loader, vllm_config, model_config, *args, **kwargs)
     plan = routing.after_load(model, plan, device)
     if (
-        plan.server.flags.host_embedding and model_config is vllm_config.model_config
+        plan.engine.flags.host_embedding and model_config is vllm_config.model_config
     ):  # a draft borrows it
         embedding.route(model, plan)
     adapter().after_load(model, plan)
@@ -83,10 +83,10 @@ def _load_with_routes(
 
 
 @functools.cache  # the registries assert on a second registration
-def install(routes: envs.Routes) -> None:
-    refusals.check_flags(routes, adapter().release, envs.ANY_DEVICE.is_on())
-    _require_operators(routes)
-    machine.admit_platform(routes)
+def install(flags: envs.FeatureFlags) -> None:
+    refusals.check_flags(flags, adapter().release, envs.ANY_DEVICE.is_on())
+    _require_operators(flags)
+    machine.admit_platform(flags)
 
     # Code inside custom ops is not traced, so the compile cache would not see it change.
     build = f"{metadata.version('inference-patches')}+{native.kernel_hash()}"
@@ -96,8 +96,8 @@ def install(routes: envs.Routes) -> None:
     children.end_with_their_parent()
     config_file.install()
     api.install()
-    _register(routes)
-    adapter().register(routes)
+    _register(flags)
+    adapter().register(flags)
     # No registry offers a call before the model is built or after all its weights are in.
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):

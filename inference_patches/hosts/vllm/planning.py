@@ -9,7 +9,7 @@ from inference_patches.checkpoints import declaration
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.hosts.vllm.platform import machine
 from inference_patches.hosts.vllm.releases import adapter
-from inference_patches.plan import Model, Plan, Server
+from inference_patches.plan import EngineConfig, Model, Plan
 
 
 def _layout(quant_config: Any) -> Layout:
@@ -24,9 +24,9 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
     model_config = model_config or vllm_config.model_config
     parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
     offload, text = vllm_config.offload_config, model_config.hf_text_config
-    server = Server(
+    engine = EngineConfig(
         adapter().release,
-        envs.requested_routes(),
+        envs.feature_flags(),
         machine.cards(),
         ranks=parallel.tensor_parallel_size,
         stages=parallel.pipeline_parallel_size,
@@ -44,4 +44,4 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
     )
     settings = vars(text) | {"model_type": text.model_type}
     is_tied = bool(getattr(model_config.hf_config, "tie_word_embeddings", False))
-    return Plan(Model(settings, _layout(vllm_config.quant_config), is_tied), server)
+    return Plan(Model(settings, _layout(vllm_config.quant_config), is_tied), engine)

@@ -12,7 +12,7 @@ from inference_patches.ops import act_and_mul, linear, moe, moe_block
 
 
 class _Peaks(TorchDispatchMode):
-    """Sees our operators, which the decoder calls without going through the host's modules."""
+    """Sees our operators, which the decoder calls without going through vLLM's modules."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from inference_patches.plan import Cards, Plan
 
 
 def before_load(plan: Plan) -> None:
-    if plan.server.flags.linear:
+    if plan.engine.flags.linear:
         from inference_patches.hosts.vllm.layers.experts import block
 
         block.install()
@@ -32,7 +32,7 @@ def _route_in_fp16(model: Any, plan: Plan, device: torch.device) -> None:
     from inference_patches.hosts.vllm.layers import attention, gdn, sampling
     from inference_patches.hosts.vllm.layers.decoder import route as decoder
 
-    if plan.server.flags.decoder and plan.server.cards is not Cards.NONE:
+    if plan.engine.flags.decoder and plan.engine.cards is not Cards.NONE:
         sampling.install(device)
     decoder.route(model, plan)
     for module in list(model.modules()):
@@ -46,7 +46,7 @@ def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan
     """Returns the plan with what only a loaded model and the real links can tell."""
     from inference_patches.hosts.vllm.layers import linear
 
-    flags = plan.server.flags
+    flags = plan.engine.flags
     if flags.in_fp16 and plan.model.is_dflash2:  # all of it is its release's to route
         return plan
     if flags.in_fp16:

@@ -18,7 +18,7 @@ UNIT = native.limit("unit_values")
 
 
 class Weights(NamedTuple):
-    """The host's own tensors, or views of them."""
+    """vLLM's own tensors, or views of them."""
 
     norm: torch.Tensor  # [streams x hidden], or [hidden] for all streams
     down: torch.Tensor  # [lowrank + streams, streams x hidden]; a final mixer has lowrank rows

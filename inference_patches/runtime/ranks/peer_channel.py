@@ -47,7 +47,7 @@ class PeerChannel:
         self, device: torch.device, rank: int, wiring: Wiring, host: HostFile | None = None
     ) -> None:
         self.device, self.rank, self.ranks, self.wiring = device, rank, wiring.ranks, wiring
-        self.fast_tokens = MOST_FAST_TOKENS  # larger steps are left to the host's all-reduce
+        self.fast_tokens = MOST_FAST_TOKENS  # larger steps are left to vLLM's all-reduce
         self.shares_a_card = False  # with another rank's process
         self.memory = native.bindings().PeerMemory(device.index, rank, self.ranks)
         self._is_hosted = host is not None
@@ -130,7 +130,7 @@ class PeerChannel:
 
         def wait() -> None:
             if not done.query():
-                # The host's own collectives may wait for the lost rank for ever.
+                # vLLM's own collectives may wait for the lost rank for ever.
                 finished = self._waiter.submit(done.synchronize)
                 while not futures.wait([finished], timeout=1).done:
                     self.check()

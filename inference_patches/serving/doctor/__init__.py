@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from inference_patches import envs
-from inference_patches.checkpoints import companions, files, selection
+from inference_patches.checkpoints import files, selection, tokenizer_files
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.plan import Cards, Plan, refusals, speculation
 from inference_patches.releases import Release
@@ -29,7 +29,7 @@ from inference_patches.serving.doctor.sizing import Budget
 def _estimate_speed(
     diagnosis: Diagnosis, plan: Plan, budget: Budget, wiring: Wiring | str | None
 ) -> None:
-    is_counted = plan.server.cards is Cards.VOLTA and plan.decoder.is_ours
+    is_counted = plan.engine.cards is Cards.VOLTA and plan.decoder.is_ours
     if is_counted and not budget.text.get("num_experts") and not diagnosis.faults():
         taken = wiring if isinstance(wiring, Wiring) and plan.all_reduce.is_ours else None
         speed.estimate(diagnosis, budget, taken)
@@ -44,7 +44,7 @@ def _examine_model(
     speculates = bool(selection.speculation_of(diagnosis.effective))
     refusals.check_speculation(speculates, bool(gpus) or not release.has_cpu_platform)
     checkpoint = files.read(name, given.get("revision"), chosen)
-    if is_imagined and chosen.tokenizer and not companions.has_tokenizer_files(checkpoint.folder):
+    if is_imagined and chosen.tokenizer and not tokenizer_files.has_vocabulary(checkpoint.folder):
         chosen = dataclasses.replace(chosen, tokenizer=False)
         message = "There is no tokenizer here. The plan holds, but `serve` needs tokenizer.json."
         diagnosis.note("tokenizer", "warning", message)
@@ -64,8 +64,8 @@ def _examine_model(
             diagnosis, checkpoint, layout, plan, drafter, gpus[:ranks], is_imagined
         )
     if envs.HOST_EMBEDDING.name in diagnosis.environment:
-        flags = dataclasses.replace(plan.server.flags, host_embedding=True)
-        plan = Plan(plan.model, dataclasses.replace(plan.server, flags=flags))
+        flags = dataclasses.replace(plan.engine.flags, host_embedding=True)
+        plan = Plan(plan.model, dataclasses.replace(plan.engine, flags=flags))
     wiring = links.check(diagnosis, gpus if is_imagined else ())
     if isinstance(wiring, str):
         plan = plan.knowing({"peer memory": wiring})

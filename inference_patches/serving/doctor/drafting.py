@@ -117,11 +117,11 @@ def cost(
     source: Drafter, plan: Plan, checkpoint: Checkpoint, options: Options
 ) -> sizing.Drafts | None:
     """None if it cannot be counted."""
-    config, ranks = selection.speculation_of(options), plan.server.ranks
+    config, ranks = selection.speculation_of(options), plan.engine.ranks
     if not config:
         return sizing.Drafts()
     count, format = config.get("num_speculative_tokens"), config.get("draft_lm_head_quantization")
-    if not (plan.server.release.speculates_in_graphs and isinstance(count, int)):
+    if not (plan.engine.release.speculates_in_graphs and isinstance(count, int)):
         return None
     if source.checkpoint is None:
         held = footprint.DraftFootprint() if config.get("method") == "suffix" else None
@@ -145,7 +145,7 @@ def report(diagnosis: Diagnosis, source: Drafter, plan: Plan) -> None:
         return
     if drafter.is_dflash2(source.checkpoint.config):
         refusals.check_target_of_dflash2(plan)
-        own = Plan(Model(source.checkpoint.config, plan.model.layout), plan.server)
+        own = Plan(Model(source.checkpoint.config, plan.model.layout), plan.engine)
         diagnosis.model["draft_routes"] = table.of_drafter(own)
     else:
         diagnosis.model["draft_routes"] = table.of_draft(plan)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from inference_patches import envs
-from inference_patches.checkpoints import companions, footprint
+from inference_patches.checkpoints import footprint, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.tensor_parallel import working_sizes
@@ -15,7 +15,7 @@ from inference_patches.plan import Plan
 from inference_patches.releases import UTILIZATION
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
-from inference_patches.serving.doctor import drafting, sizing, spending
+from inference_patches.serving.doctor import drafting, memory_budget, sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 _OUTSIDE_BYTES = 1 << 30  # CUDA's context, NCCL and the graphs, which that share leaves out
@@ -70,10 +70,10 @@ def _pinned(size: int, ranks: int) -> int:
 
 
 def _can_move_the_embedding(held: footprint.Footprint, plan: Plan, is_imagined: bool) -> bool:
-    server = plan.server
-    pinned = sum(_pinned(size, server.ranks) for size in (held.embedding_bytes, held.table_bytes))
-    needed = pinned + server.ranks * _RANK_HOST_BYTES + _SERVER_HOST_BYTES
-    is_possible = held.embedding_bytes and server.flags.in_fp16 and not server.release.compiles
+    engine = plan.engine
+    pinned = sum(_pinned(size, engine.ranks) for size in (held.embedding_bytes, held.table_bytes))
+    needed = pinned + engine.ranks * _RANK_HOST_BYTES + _SERVER_HOST_BYTES
+    is_possible = held.embedding_bytes and engine.flags.in_fp16 and not engine.release.compiles
     has_room = is_imagined or needed <= _host_bytes()
     return bool(is_possible and has_room and not envs.HOST_EMBEDDING.is_set())
 
@@ -82,8 +82,8 @@ def _image_sizes(checkpoint: Checkpoint, diagnosis: Diagnosis) -> list[int]:
     """The limits that we may choose from, the last being the checkpoint's own."""
     if not checkpoint.has_gdn_layers or "mm_processor_kwargs" in diagnosis.given:
         return [sizing.QWENS_IMAGE_PIXELS]
-    own = companions.most_pixels(checkpoint.folder) or sizing.QWENS_IMAGE_PIXELS
-    return sorted({min(own, spending.SMALL_IMAGE_PIXELS), own})
+    own = tokenizer_files.most_pixels(checkpoint.folder) or sizing.QWENS_IMAGE_PIXELS
+    return sorted({min(own, memory_budget.SMALL_IMAGE_PIXELS), own})
 
 
 def _follow_drafts(budget: sizing.Budget, diagnosis: Diagnosis, head_bytes: int) -> None:
@@ -203,22 +203,22 @@ def _roomiest(
     diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, plan: Plan, gpus: Sequence[Gpu]
 ) -> sizing.Budget:
     """With no images and no drafts."""
-    given, server = diagnosis.given, plan.server
+    given, engine = diagnosis.given, plan.engine
     is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
     return sizing.Budget(
         checkpoint.text_config,
-        footprint.of_rank(checkpoint, layout, server.ranks),
-        server.ranks,
+        footprint.of_rank(checkpoint, layout, engine.ranks),
+        engine.ranks,
         granted_bytes=int(_utilization(diagnosis, gpus) * min(gpu.total_bytes for gpu in gpus)),
-        workspace_bytes=WORKSPACE_BYTES if is_packed or server.flags.attention else 0,
+        workspace_bytes=WORKSPACE_BYTES if is_packed or engine.flags.attention else 0,
         kv_itemsize=1 if given.get("kv_cache_dtype", "").startswith("fp8") else 2,
         prefix_caching=bool(diagnosis.effective.get("enable_prefix_caching")),
-        compiles=server.release.compiles,
+        compiles=engine.release.compiles,
         image_pixels=0,
         chunk=given.get("max_num_batched_tokens") or sizing.CHUNKS[-1],
         sequences=given.get("max_num_seqs") or sizing.FEWEST_SEQUENCES,
         drafts=sizing.Drafts(),
-        host_embedding=server.flags.host_embedding,
+        host_embedding=engine.flags.host_embedding,
         given_cache_bytes=given.get("kv_cache_memory_bytes"),
     )
 
@@ -226,7 +226,7 @@ def _roomiest(
 def _leave_it_to_vllm(diagnosis: Diagnosis, estimate: sizing.Budget | None) -> None:
     """`estimate` has the drafts, if they are ours to drop."""
     diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
-    if estimate and not estimate.holds(_asked_context(diagnosis) or spending.LEAST_CONTEXT):
+    if estimate and not estimate.holds(_asked_context(diagnosis) or memory_budget.LEAST_CONTEXT):
         _follow_drafts(dataclasses.replace(estimate, drafts=sizing.Drafts()), diagnosis, 0)
 
 
@@ -242,7 +242,7 @@ def check(
     """Returns the plan, unless it is left to vLLM."""
     given = diagnosis.given
     # Each machine would count for itself, and their settings must agree.
-    is_known = footprint.is_known(checkpoint) and plan.server.stages == given.get("nnodes", 1) == 1
+    is_known = footprint.is_known(checkpoint) and plan.engine.stages == given.get("nnodes", 1) == 1
     drafts = drafting.cost(drafter, plan, checkpoint, diagnosis.effective) if is_known else None
     if drafts is None:
         _utilization(diagnosis, gpus)
@@ -258,7 +258,7 @@ def check(
         _leave_it_to_vllm(diagnosis, estimate if drafter.is_optional else None)
         return None
 
-    free = spending.Freedom(
+    free = memory_budget.Freedom(
         sizes,
         speculation=drafter.is_optional,
         head_bytes=drafts.head_bytes if "speculative_config" in diagnosis.options else 0,
@@ -272,7 +272,7 @@ def check(
         drafts=dataclasses.replace(drafts, head_bytes=drafts.head_bytes - free.head_bytes),
         host_embedding=budget.host_embedding or free.embedding,
     )
-    budget = spending.best(roomiest, free, _asked_context(diagnosis))
+    budget = memory_budget.best(roomiest, free, _asked_context(diagnosis))
     _follow(budget, diagnosis)
     _follow_drafts(budget, diagnosis, free.head_bytes)
     if budget.footprint.vision_bytes:
@@ -280,6 +280,6 @@ def check(
     _check_host_memory(diagnosis, budget)
     _report(budget, diagnosis, lambda: _cure(roomiest, checkpoint, layout))
     _report_gains(
-        budget, diagnosis, spending.alternatives(roomiest, free, _asked_context(diagnosis))
+        budget, diagnosis, memory_budget.alternatives(roomiest, free, _asked_context(diagnosis))
     )
     return budget

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from inference_patches.checkpoints import audit, companions, selection
+from inference_patches.checkpoints import audit, selection, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
@@ -74,7 +74,7 @@ def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint, release: 
     if not str(checkpoint.config.get("model_type")).startswith("qwen"):
         return
     given, options = diagnosis.given, diagnosis.options
-    template = companions.chat_template(checkpoint.folder)
+    template = tokenizer_files.chat_template(checkpoint.folder)
     # Templates of models that do not think mention <think> too, but have no switch for it.
     if "<think>" in template and ("enable_thinking" in template or "<think>\\n' }}" in template):
         options["reasoning_parser"] = "qwen3"

@@ -47,7 +47,7 @@ def _layers(plan: Plan) -> list[dict[str, object]]:
 
 
 def _check_attention(diagnosis: Diagnosis, plan: Plan) -> None:
-    if not plan.server.flags.attention or "num_attention_heads" not in plan.model.text:
+    if not plan.engine.flags.attention or "num_attention_heads" not in plan.model.text:
         return
     if reason := plan.attention_refusal:
         message = f"vLLM's own, as {reason}. It is slow on a V100, so keep the context short."
@@ -57,10 +57,10 @@ def _check_attention(diagnosis: Diagnosis, plan: Plan) -> None:
 
 
 def check(diagnosis: Diagnosis, plan: Plan, checkpoint: Checkpoint, chosen: Selection) -> None:
-    server, declared = plan.server, checkpoint.declaration
-    if declared.is_quantized and not server.has_newer_kernels:
+    engine, declared = plan.engine, checkpoint.declaration
+    if declared.is_quantized and not engine.has_newer_kernels:
         refusals.check_quantization(
-            declared.method, declared.is_packed, server.flags, server.release
+            declared.method, declared.is_packed, engine.flags, engine.release
         )
     refusals.check(plan)
     diagnosis.model["layers"] = _layers(plan)

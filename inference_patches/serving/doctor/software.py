@@ -31,7 +31,7 @@ def check_flags(diagnosis: Diagnosis) -> None:
         for warning in envs.stray_flag_warnings() + envs.overruled_flag_warnings():
             diagnosis.note("flags", "warning", warning)
         given = [f"{f.name}={f.is_on():d}" for f in envs.VLLM_FLAGS if f.is_set()]
-        launch.routes()
+        launch.feature_flags()
         diagnosis.note("flags", "ok", " ".join(given) or "none set")
 
 
@@ -44,7 +44,7 @@ def check_release(
         diagnosis.model["vllm"] = release.version
     if not (gpus or release.has_cpu_platform or envs.ANY_DEVICE.is_on()):
         raise SetupError(f"{release} needs a GPU, and none is visible.")
-    refusals.check_flags(launch.routes(), release, launch.admits_any_device(gpus))
+    refusals.check_flags(launch.feature_flags(), release, launch.admits_any_device(gpus))
     environment.python(release)
     try:
         line = arguments.read(release, line.words)._replace(model=line.model)

@@ -1,4 +1,4 @@
-"""Rounds of speculation through the server: of the rank twin, or of an owner's checkpoint."""
+"""Rounds of speculation through the server, of the single-rank proxy or a real checkpoint."""
 
 import torch
 
@@ -9,11 +9,11 @@ from inference_patches.suites.support.timing import Report
 
 
 def bench(device: torch.device, line: CommandLine | None = None) -> Report:
-    """`line` is that of `serve`, for an owner's checkpoint in place of the twin."""
+    """`line` is that of `serve`, for an owner's checkpoint in place of the proxy."""
     if line:
         return choices.compare(line)
-    dense = drafts.time_the_twin(device)
+    dense = drafts.time_the_proxy(device)
     if not releases.installed().has_hyper_connections:
         return dense
-    mixture = flash_next.time_the_twin(device)
+    mixture = flash_next.time_the_proxy(device)
     return Report(dense.rows + mixture.rows, dense.notes + mixture.notes)

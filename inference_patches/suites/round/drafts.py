@@ -1,4 +1,4 @@
-"""What a round costs on the rank twin. Its drafts are all but never right, which costs the same."""
+"""What a round costs on the proxy. Its drafts are all but never right, which costs the same."""
 
 import dataclasses
 import statistics
@@ -12,9 +12,9 @@ from inference_patches import envs, releases
 from inference_patches.plan import speculation
 from inference_patches.serving.arguments import words_of
 from inference_patches.suites.round import turn
-from inference_patches.suites.support import profile, twin
+from inference_patches.suites.support import profile, proxy
 from inference_patches.suites.support.timing import Report
-from inference_patches.synthetic.shapes import DRAFTER_TWIN, RANK_TWIN
+from inference_patches.synthetic.shapes import DRAFTER_PROXY, RANK_PROXY
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -37,11 +37,11 @@ _CASES = {
 
 def round_us(server: "Server", prompt_tokens: int, new_tokens: int = _NEW_TOKENS) -> float:
     earlier = server.drafted()
-    per_token = twin.time_request(server, prompt_tokens, new_tokens).per_token_us
+    per_token = proxy.time_request(server, prompt_tokens, new_tokens).per_token_us
     return per_token * server.drafted().tokens_a_round(earlier)
 
 
-def _contenders(scratch: Path) -> dict[str, twin.Contender]:
+def _contenders(scratch: Path) -> dict[str, proxy.Contender]:
     release, choices = releases.installed(), {"plain": "off"}
     if release.speculates_in_graphs:
         choices |= {"3 drafts": "mtp:3", "7 drafts": "mtp:7", "DFlash2": f"dflash2:{scratch}/draft"}
@@ -49,8 +49,8 @@ def _contenders(scratch: Path) -> dict[str, twin.Contender]:
     for name, typed in choices.items():
         config = speculation.tuned(speculation.read(typed), release)
         words = words_of({"speculative_config": config} if config else {})
-        contenders[name] = twin.Contender(
-            twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
+        contenders[name] = proxy.Contender(
+            proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
             [*_ARGUMENTS, *words, profile.argument(scratch / name)],
         )
     return contenders
@@ -71,16 +71,16 @@ def _rows(name: str, server: "Server", scratch: Path, notes: list[str]) -> list[
     return rows
 
 
-def time_the_twin(device: torch.device) -> Report:
+def time_the_proxy(device: torch.device) -> Report:
     # Needs vLLM's dependencies, which the other suites can do without.
     from inference_patches.synthetic.drafter import write_drafter
 
     rounds: list[dict[str, Any]] = []
     profiles: list[str] = []
-    with twin.checkpoint(device, dataclasses.replace(RANK_TWIN, has_draft_layer=True)) as folder:
-        write_drafter(folder.with_name("draft"), DRAFTER_TWIN, RANK_TWIN, device)
+    with proxy.checkpoint(device, dataclasses.replace(RANK_PROXY, has_draft_layer=True)) as folder:
+        write_drafter(folder.with_name("draft"), DRAFTER_PROXY, RANK_PROXY, device)
         contenders = _contenders(folder.parent)
-        for servers in twin.rounds(folder, contenders, _CACHE_BYTES, device, _WEIGHT_BYTES):
+        for servers in proxy.rounds(folder, contenders, _CACHE_BYTES, device, _WEIGHT_BYTES):
             for name, server in servers.items():
                 print(f"Timing {name}.", file=sys.stderr)
                 if name == "plain":

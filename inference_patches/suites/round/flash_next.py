@@ -11,30 +11,30 @@ from inference_patches import envs, releases
 from inference_patches.plan import speculation
 from inference_patches.serving.arguments import words_of
 from inference_patches.suites.round import drafts
-from inference_patches.suites.support import profile, twin
+from inference_patches.suites.support import profile, proxy
 from inference_patches.suites.support.timing import Report
 from inference_patches.suites.token.flash_next import ARGUMENTS, CACHE_BYTES, WEIGHT_BYTES
-from inference_patches.synthetic.shapes import FLASH_NEXT_TWIN
+from inference_patches.synthetic.shapes import FLASH_NEXT_PROXY
 
 CASE = "Flash-Next, 3 drafts"
 _PROMPT_TOKENS, _RUNS = 8192, 3
 
 
-def time_the_twin(device: torch.device) -> Report:
+def time_the_proxy(device: torch.device) -> Report:
     from inference_patches.synthetic.writer import write_configs  # needs vLLM's dependencies
 
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info(device)[0] < WEIGHT_BYTES + CACHE_BYTES + twin.WORKING_BYTES:
+    if torch.cuda.mem_get_info(device)[0] < WEIGHT_BYTES + CACHE_BYTES + proxy.WORKING_BYTES:
         return Report([], [f"`{CASE}` is left out: it needs 25 GiB."])
     config = speculation.tuned(speculation.read(speculation.DEFAULT), releases.installed())
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
-        folder, profiles = Path(scratch, "twin"), Path(scratch, "profiles")
-        write_configs(folder, dataclasses.replace(FLASH_NEXT_TWIN, has_draft_layer=True))
-        ours = twin.Contender(
-            twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.HC_FUSED),
+        folder, profiles = Path(scratch, "proxy"), Path(scratch, "profiles")
+        write_configs(folder, dataclasses.replace(FLASH_NEXT_PROXY, has_draft_layer=True))
+        ours = proxy.Contender(
+            proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.HC_FUSED),
             [*ARGUMENTS, *words_of({"speculative_config": config}), profile.argument(profiles)],
         )
-        for servers in twin.rounds(folder, {"ours": ours}, CACHE_BYTES, device, WEIGHT_BYTES):
+        for servers in proxy.rounds(folder, {"ours": ours}, CACHE_BYTES, device, WEIGHT_BYTES):
             times = [drafts.round_us(servers["ours"], _PROMPT_TOKENS) for _ in range(_RUNS)]
             kernels = profile.measure(servers["ours"], profiles)
     busy = round(sum(kernel.microseconds for kernel in kernels))

@@ -1,4 +1,4 @@
-"""What an agent waits for in a turn, through a server of the rank twin with its prefix cache on."""
+"""What an agent waits for in a turn, on the single-rank proxy with its prefix cache on."""
 
 import random
 import statistics
@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from inference_patches.errors import SetupError
-from inference_patches.suites.support import twin
+from inference_patches.suites.support import proxy
 from inference_patches.suites.support.timing import Report
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def first_token(server: "Server", history: list[int], new_tokens: int) -> tuple[
     """The median µs until a reply of one token, and the fewest tokens that came from the cache."""
     times, cached = [], []
     for _ in range(1 + _RUNS):  # the first loads kernels
-        prompt = history + random.choices(range(twin.PROMPT_IDS), k=new_tokens)
+        prompt = history + random.choices(range(proxy.PROMPT_IDS), k=new_tokens)
         sent = time.perf_counter()
         usage = server.post("/v1/completions", prompt=prompt, max_tokens=1, temperature=0)["usage"]
         times.append(1e6 * (time.perf_counter() - sent))
@@ -30,7 +30,7 @@ def first_token(server: "Server", history: list[int], new_tokens: int) -> tuple[
 
 def measure(server: "Server", history_tokens: int = _HISTORY_TOKENS) -> Report:
     short, _ = first_token(server, [], _SHORT_TOKENS)
-    history = random.choices(range(twin.PROMPT_IDS), k=history_tokens)
+    history = random.choices(range(proxy.PROMPT_IDS), k=history_tokens)
     server.post("/v1/completions", prompt=history, max_tokens=1)
     second, cached = first_token(server, history, _NEW_TOKENS)
     if not cached:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tabulate import tabulate
 
-from inference_patches.suites.support import twin
+from inference_patches.suites.support import proxy
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -55,7 +55,7 @@ def per_step(events: Sequence[dict[str, Any]]) -> list[Kernel]:
 def measure(server: "Server", folder: Path, prompt_tokens: int = _PROMPT_TOKENS) -> list[Kernel]:
     """Of the first rank. The profiler leaves a server slower, so this comes last."""
     server.send("/start_profile")
-    twin.time_request(server, prompt_tokens, _OUTPUT_TOKENS)
+    proxy.time_request(server, prompt_tokens, _OUTPUT_TOKENS)
     server.send("/stop_profile")
     traces = sorted(folder.glob("*.json"))
     events = json.loads(traces[0].read_bytes())["traceEvents"]

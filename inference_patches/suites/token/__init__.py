@@ -1,4 +1,4 @@
-"""Decoded tokens through the server: of the rank twin, or of an owner's checkpoint."""
+"""Decoded tokens through the server: of the single-rank proxy, or of an owner's checkpoint."""
 
 import re
 import statistics
@@ -16,7 +16,7 @@ from inference_patches.plan import speculation
 from inference_patches.serving import launch
 from inference_patches.serving.arguments import CommandLine, words_of
 from inference_patches.suites import baselines
-from inference_patches.suites.support import owner, profile, twin
+from inference_patches.suites.support import owner, profile, proxy
 from inference_patches.suites.support.timing import Report
 from inference_patches.suites.token import cases, flash_next
 
@@ -30,7 +30,7 @@ _RUNS = 3
 _CACHE_BYTES = 2600 << 20
 _STEADY_SPREAD = 0.01
 _LIMITS = {"max_model_len": 2048, "max_num_seqs": max(cases.CLIENTS)}
-_TWIN_ARGUMENTS = (
+_PROXY_ARGUMENTS = (
     *words_of(_LIMITS),
     "--max-num-batched-tokens=2048",
     "--distributed-executor-backend=mp",  # as at TP4, the scheduler has a process of its own
@@ -39,19 +39,19 @@ _TWIN_ARGUMENTS = (
 )
 
 
-def _twin_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
+def _proxy_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
     environments = {
-        "ours": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
-        "unfused": twin.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR, envs.ATTENTION),
-        "invariant": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.BATCH_INVARIANT),
+        "ours": proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
+        "unfused": proxy.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR, envs.ATTENTION),
+        "invariant": proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.BATCH_INVARIANT),
     }
     if baselines.has_marlin(device):
-        environments["marlin"] = twin.with_only() | baselines.MARLIN_ENVIRONMENT
+        environments["marlin"] = proxy.with_only() | baselines.MARLIN_ENVIRONMENT
     contenders = {
-        name: twin.Contender(environment, [*_TWIN_ARGUMENTS, profile.argument(scratch / name)])
+        name: proxy.Contender(environment, [*_PROXY_ARGUMENTS, profile.argument(scratch / name)])
         for name, environment in environments.items()
     }
-    return twin.rounds(folder, contenders, _CACHE_BYTES, device)
+    return proxy.rounds(folder, contenders, _CACHE_BYTES, device)
 
 
 def _own_rounds(line: CommandLine, scratch: Path) -> Iterator[dict[str, "Server"]]:
@@ -124,14 +124,14 @@ def summarize(times: Times, kernels: Mapping[str, list[profile.Kernel]]) -> Repo
 
 
 def bench(device: torch.device, line: CommandLine | None = None) -> Report:
-    """`line` is that of `serve`, for an owner's checkpoint in place of the twin."""
+    """`line` is that of `serve`, for an owner's checkpoint in place of the proxy."""
     launch.require_plugin()
     if line:
         with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
             return _measure(_own_rounds(line, Path(scratch)), Path(scratch), device)
     if releases.installed().has_hyper_connections:
         return flash_next.bench(device)
-    with twin.checkpoint(device) as folder:
-        report = _measure(_twin_rounds(folder, folder.parent, device), folder.parent, device)
+    with proxy.checkpoint(device) as folder:
+        report = _measure(_proxy_rounds(folder, folder.parent, device), folder.parent, device)
         report.notes.insert(1, _memory_note(report.notes[0], folder))
     return report

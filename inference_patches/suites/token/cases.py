@@ -9,7 +9,7 @@ import torch
 
 from inference_patches.ops import top_k_top_p
 from inference_patches.suites import baselines
-from inference_patches.suites.support import timing, twin
+from inference_patches.suites.support import proxy, timing
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -22,8 +22,8 @@ _VOCABULARY = 248_320
 
 
 def alone(server: "Server") -> dict[str, float]:
-    greedy = twin.time_request(server, _PROMPT_TOKENS)
-    sampled = twin.time_request(server, _PROMPT_TOKENS, **_SAMPLING)
+    greedy = proxy.time_request(server, _PROMPT_TOKENS)
+    sampled = proxy.time_request(server, _PROMPT_TOKENS, **_SAMPLING)
     return {
         ONE_CLIENT: greedy.per_token_us,
         SAMPLED: sampled.per_token_us,
@@ -31,24 +31,24 @@ def alone(server: "Server") -> dict[str, float]:
     }
 
 
-def while_all_decode(streams: Sequence[twin.Arrivals]) -> float | None:
+def while_all_decode(streams: Sequence[proxy.Arrivals]) -> float | None:
     """A client's time per token, or None if the server never ran them all at once."""
     start, stop = max(s[0][0] for s in streams), min(s[-1][0] for s in streams)
     shared = ([event for event in stream if start <= event[0] <= stop] for stream in streams)
-    times = [twin.per_token_us(stream) for stream in shared if len(stream) > 1]
+    times = [proxy.per_token_us(stream) for stream in shared if len(stream) > 1]
     return statistics.median(times) if len(times) == len(streams) else None
 
 
 def in_company(server: "Server", clients: int) -> float | None:
-    def request(_: int) -> twin.Arrivals:
-        return twin.arrivals(server, _PROMPT_TOKENS, _TOKENS_IN_COMPANY + clients)
+    def request(_: int) -> proxy.Arrivals:
+        return proxy.arrivals(server, _PROMPT_TOKENS, _TOKENS_IN_COMPANY + clients)
 
     with ThreadPoolExecutor(clients) as pool:
         return while_all_decode(list(pool.map(request, range(clients))))
 
 
 def top_k_top_p_row(device: torch.device) -> dict[str, Any]:
-    """The twin has a quarter of the vocabulary, but a real rank samples from all of it."""
+    """The proxy has a quarter of the vocabulary, but a real rank samples from all of it."""
     top_k_top_p.prepare(device)
     logits = 3 * torch.randn(1, _VOCABULARY, device=device)
     k = torch.tensor([_SAMPLING["top_k"]], dtype=torch.int32, device=device)

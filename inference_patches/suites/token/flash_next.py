@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from inference_patches import envs
-from inference_patches.suites.support import profile, twin
+from inference_patches.suites.support import profile, proxy
 from inference_patches.suites.support.timing import Report
-from inference_patches.synthetic.shapes import FLASH_NEXT_TWIN
+from inference_patches.synthetic.shapes import FLASH_NEXT_PROXY
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 8192, 513, 3
 CACHE_BYTES, WEIGHT_BYTES = 1 << 30, 21 << 30
@@ -21,23 +21,23 @@ ARGUMENTS = (
     "--distributed-executor-backend=mp",
 )
 _FLAGS = {
-    "ours": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.HC_FUSED),
-    "hc_off": twin.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
+    "ours": proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.HC_FUSED),
+    "hc_off": proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
 }
 
 
 def _measure(scratch: Path, device: torch.device) -> Report:
     contenders = {
-        name: twin.Contender(flags, [*ARGUMENTS, profile.argument(scratch / name)])
+        name: proxy.Contender(flags, [*ARGUMENTS, profile.argument(scratch / name)])
         for name, flags in _FLAGS.items()
     }
     row: dict[str, Any] = {"case": "Flash-Next, 8K in and 513 out"}
     notes = []
-    for servers in twin.rounds(scratch / "twin", contenders, CACHE_BYTES, device, WEIGHT_BYTES):
+    for servers in proxy.rounds(scratch / "proxy", contenders, CACHE_BYTES, device, WEIGHT_BYTES):
         times: dict[str, list[float]] = {name: [] for name in servers}
         for name in list(servers) * _RUNS:
-            events = twin.arrivals(servers[name], _PROMPT_TOKENS, _OUTPUT_TOKENS)
-            times[name].append(twin.per_token_us(events))
+            events = proxy.arrivals(servers[name], _PROMPT_TOKENS, _OUTPUT_TOKENS)
+            times[name].append(proxy.per_token_us(events))
         for name, server in servers.items():
             kernels = profile.measure(server, scratch / name)
             row[f"{name}_us"] = round(statistics.median(times[name]), 1)
@@ -52,5 +52,5 @@ def bench(device: torch.device) -> Report:
     from inference_patches.synthetic.writer import write_configs  # needs vLLM's dependencies
 
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
-        write_configs(Path(scratch, "twin"), FLASH_NEXT_TWIN)
+        write_configs(Path(scratch, "proxy"), FLASH_NEXT_PROXY)
         return _measure(Path(scratch), device)

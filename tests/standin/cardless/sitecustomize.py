@@ -6,5 +6,5 @@ for sm_70 and then interpreted. There are no graphs.
 
 from inference_patches.hosts import vllm as plugin
 
-choose = plugin.platform
-plugin.platform = lambda: choose() and "cardless_platform.CardlessPlatform"
+choose = plugin.platform_class
+plugin.platform_class = lambda: choose() and "cardless_platform.CardlessPlatform"

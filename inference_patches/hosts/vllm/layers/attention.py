@@ -195,9 +195,9 @@ def route(layer: Attention, plan: Plan) -> None:
     if isinstance(layer.impl, VoltaAttention):
         taken = plan.attention(layer.impl.heads)
     else:  # on a newer card, vLLM may have chosen another backend by itself
-        server = dataclasses.replace(plan.server, attention_backend=layer.attn_backend.get_name())
+        engine = dataclasses.replace(plan.engine, attention_backend=layer.attn_backend.get_name())
         heads = Heads(layer.head_size, layer.num_kv_heads, layer.kv_cache_dtype, oddity="not ours")
-        taken = Plan(plan.model, server).attention(heads)
+        taken = Plan(plan.model, engine).attention(heads)
     if taken.is_ours:
         attention.prepare(layer._k_scale.device)
         if layer.impl.kv_cache_dtype.startswith("fp8"):

@@ -12,7 +12,7 @@ from inference_patches.ops import gated_norm, library
 layernorm_guard = importlib.import_module(".layernorm_guard", adapter().gdn_kernels().__name__)
 
 
-def host_norm(
+def vllm_norm(
     x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, eps: float, activation: str
 ) -> torch.Tensor:
     """The unfused route."""
@@ -26,7 +26,7 @@ def host_norm(
 
 
 def has_our_order(x: torch.Tensor) -> bool:
-    """From some number of rows on, the host sums each in another order."""
+    """From some number of rows on, vLLM sums each in another order."""
     return not x.is_cuda or layernorm_guard.calc_rows_per_block(len(x), x.device) == 1
 
 
@@ -41,7 +41,7 @@ def _run(
 ) -> torch.Tensor:
     is_wanted = one_pass if has_our_order(x) else keeps_order
     admitted = is_wanted and gated_norm.refusal(x, z, weight, activation) is None
-    return (gated_norm.gated_norm if admitted else host_norm)(x, z, weight, eps, activation)
+    return (gated_norm.gated_norm if admitted else vllm_norm)(x, z, weight, eps, activation)
 
 
 routed_norm = library.define(
@@ -55,7 +55,7 @@ routed_norm = library.define(
 def replacement_refusal(norm: Any) -> str | None:
     """Why the layer keeps this norm module, or None if `RoutedNorm` can stand for it."""
     if type(norm) is not RMSNormGated:
-        return f"the host's {type(norm).__name__} has priority"
+        return f"vLLM's {type(norm).__name__} has priority"
     if norm.bias is not None or norm.group_size is not None or not norm.norm_before_gate:
         return "the norm has a bias or groups, or follows its gate"
     return None

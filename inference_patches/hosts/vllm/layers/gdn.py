@@ -17,10 +17,10 @@ from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import gdn_core, gdn_projection
 from inference_patches.plan import GdnPath, GdnRoutes, table
 
-_HostLayer: Any = adapter().gdn_layer()
+_VllmLayer: Any = adapter().gdn_layer()
 
 
-class RoutedGatedDeltaNet(_HostLayer):
+class RoutedGatedDeltaNet(_VllmLayer):
     """Each release's subclass adds its way of being called, and `run_core`."""
 
     norm: Any
@@ -78,7 +78,7 @@ class RoutedGatedDeltaNet(_HostLayer):
             core_attn_out.zero_()
 
     def _project_apart(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
-        """qkv, z, b and a, from the host's own linears."""
+        """qkv, z, b and a, from vLLM's own linears."""
         ba, _ = self.in_proj_ba(x)
         if not hasattr(self, "in_proj_qkvz"):  # LoRA keeps z apart
             return self.in_proj_qkv(x)[0], self.in_proj_z(x)[0], *self.split_ba(ba)
@@ -89,7 +89,7 @@ class RoutedGatedDeltaNet(_HostLayer):
         return torch.cat([part.flatten(1) for part in qkv], dim=1), z.flatten(1), b, a
 
     def run(self, x: torch.Tensor) -> Any:
-        """In the place of the host's pass, which would narrow the readout before its norm."""
+        """In the place of vLLM's pass, which would narrow the readout before its norm."""
         if self.path is GdnPath.FUSED_STEP:
             return mixers.fused_gdn(self, x, None)[0]
         if self.path is GdnPath.FUSED_PROJECTION:
@@ -100,7 +100,7 @@ class RoutedGatedDeltaNet(_HostLayer):
         if self.has_our_core:
             readout = z.new_empty(z.shape, dtype=torch.float32)
         elif self.path is GdnPath.APART:
-            # The host's recurrence leaves the rows that pad a graph's batch unwritten.
+            # vLLM's recurrence leaves the rows that pad a graph's batch unwritten.
             readout = z.new_zeros(z.shape)
         self.run_core(qkv, b, a, readout.unflatten(1, (-1, self.head_v_dim)))
         normed = self.norm(*(t.reshape(-1, self.head_v_dim).contiguous() for t in (readout, z)))
@@ -109,4 +109,4 @@ class RoutedGatedDeltaNet(_HostLayer):
 
 @functools.cache
 def register(layer_class: type[RoutedGatedDeltaNet]) -> None:
-    _HostLayer.register_oot(layer_class)
+    _VllmLayer.register_oot(layer_class)

@@ -1,4 +1,4 @@
-"""Routes the host's `GatedResidual` modules through our kernels, on the host's own weights."""
+"""Routes vLLM's `GatedResidual` modules through our kernels, on vLLM's own weights."""
 
 import functools
 from collections.abc import Callable
@@ -16,13 +16,13 @@ SumRanks = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _most_unsharded_tokens(weights: hc.Weights) -> int:
-    """With more, and no ranks to share the weights with, the host's products win."""
+    """With more, and no ranks to share the weights with, vLLM's products win."""
     has_batch_kernel = weights.up.dtype == torch.float16 and weights.hidden == contract.USUAL_HIDDEN
     return 8 if has_batch_kernel else 4
 
 
 def _weights(module: Any) -> hc.Weights:
-    """Read at every call, since the host may reload or move them."""
+    """Read at every call, since vLLM may reload or move them."""
     if module.use_combine:
         padded = module.input_mix_weight_down_block_inject.weight
         down = padded[: module.hc_lowrank + module.hc_count]
@@ -33,9 +33,9 @@ def _weights(module: Any) -> hc.Weights:
 
 
 class _Routed:
-    """Goes before the host's class, to which it leaves every call outside the contract.
+    """Goes before vLLM's class, to which it leaves every call outside the contract.
 
-    The host does not trace this model, so the branch on the token count is live in each capture.
+    vLLM does not trace this model, so the branch on the token count is live in each capture.
     """
 
     channel: PeerChannel | None
@@ -63,8 +63,8 @@ class _Routed:
         return inputs
 
     def mix(self, hidden_states: torch.Tensor) -> Mixed:
-        host: Any = super()
-        return self._mix(hc.Inputs(hidden_states)) or host.mix(hidden_states)
+        stock: Any = super()
+        return self._mix(hc.Inputs(hidden_states)) or stock.mix(hidden_states)
 
     def combine_and_mix(
         self,
@@ -72,12 +72,12 @@ class _Routed:
         prev_block_output: torch.Tensor,
         prev_injection: torch.Tensor | None,
     ) -> Mixed:
-        host: Any = super()
+        stock: Any = super()
         inputs = hc.Inputs(hidden_states, prev_block_output, prev_injection)
         if self._pending_sum(inputs) and (mixed := self._mix(inputs, is_share=True)):
             return mixed
         inputs = self._whole(inputs)
-        return self._mix(inputs) or host.combine_and_mix(*inputs)
+        return self._mix(inputs) or stock.combine_and_mix(*inputs)
 
     def combine(
         self,
@@ -85,18 +85,18 @@ class _Routed:
         block_output: torch.Tensor,
         injection: torch.Tensor | None,
     ) -> torch.Tensor:
-        host: Any = super()
+        stock: Any = super()
         inputs = self._whole(hc.Inputs(hidden_states, block_output, injection))
         return (
-            host.combine(*inputs)
+            stock.combine(*inputs)
             if contract.refusal(_weights(self), inputs)
             else hc.combine(inputs)
         )
 
 
 @functools.cache
-def _routed(host_class: type) -> type:
-    return type(f"Routed{host_class.__name__}", (_Routed, host_class), {})
+def _routed(vllm_class: type) -> type:
+    return type(f"Routed{vllm_class.__name__}", (_Routed, vllm_class), {})
 
 
 def route(

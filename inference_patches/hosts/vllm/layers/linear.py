@@ -45,11 +45,11 @@ def packed_weight(layer: Any) -> PackedWeight:
 def refuse_codes(layer: Any, prefix: str) -> None:
     """For a layer that is declared unquantised: vLLM would load codes as weights, unscaled."""
 
-    def refusing(host_loader: Callable[..., None]) -> Callable[..., None]:
+    def refusing(vllm_loader: Callable[..., None]) -> Callable[..., None]:
         def load(parameter: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
             if tensor.itemsize == 1:
                 raise undeclared_codes(prefix, tensor.dtype)
-            host_loader(parameter, tensor, *args, **kwargs)
+            vllm_loader(parameter, tensor, *args, **kwargs)
 
         return load
 
@@ -221,15 +221,15 @@ class QuantizedMethod(PackedMethod):
         return (shard_id,) if isinstance(shard_id, int) else shard_id
 
     def _loader(
-        self, name: str, host_loader: Callable[..., None], layer: Any
+        self, name: str, vllm_loader: Callable[..., None], layer: Any
     ) -> Callable[..., None]:
         part = self.scheme.parts[name]
         # Some of vLLM's loaders take no spare rows.
         rows = getattr(layer, "org_vocab_size", None) or layer.output_size
         # vLLM keeps every loader for reloading. Holding the layer would keep a draft's own head on
         # the card, after the target's has taken its place.
-        is_bound = inspect.ismethod(host_loader)
-        weak: Any = weakref.WeakMethod(host_loader) if is_bound else lambda held=host_loader: held
+        is_bound = inspect.ismethod(vllm_loader)
+        weak: Any = weakref.WeakMethod(vllm_loader) if is_bound else lambda held=vllm_loader: held
 
         def load(parameter: Any, tensor: torch.Tensor, shard_id: ShardId = None) -> None:
             shards = self._shards(shard_id)

@@ -14,7 +14,7 @@ from inference_patches.ops.top_k_top_p import PerRow
 @functools.cache
 def install(device: torch.device) -> None:
     top_k_top_p.prepare(device)
-    hosts = topk_topp_sampler.apply_top_k_top_p
+    stock = topk_topp_sampler.apply_top_k_top_p
 
     def truncate(logits: torch.Tensor, k: PerRow, p: PerRow, **hints: bool) -> torch.Tensor:
         if k is None and p is None:
@@ -22,10 +22,10 @@ def install(device: torch.device) -> None:
         # vLLM's warm-up passes other dtypes than its steps do.
         k, p = (None if k is None else k.int()), (None if p is None else p.float())
         if top_k_top_p.refusal(logits, k, p):
-            truncated: torch.Tensor = hosts(logits, k, p, **hints)
+            truncated: torch.Tensor = stock(logits, k, p, **hints)
             return truncated
         return top_k_top_p.truncate(logits, k, p)
 
     for name, module in list(sys.modules.items()):  # each sampler has imported the name
-        if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is hosts:
+        if name.startswith("vllm.v1.") and vars(module).get("apply_top_k_top_p") is stock:
             patching.replace(module, "apply_top_k_top_p", truncate, __name__)

@@ -42,11 +42,11 @@ def install() -> None:
                 )
             return loaded
 
-        host_logger = logging.getLogger(type(model).__module__)
-        host_logger.addFilter(_refuse_unused_tensor)
+        vllm_logger = logging.getLogger(type(model).__module__)
+        vllm_logger.addFilter(_refuse_unused_tensor)
         model.load_weights = checking
         try:
             load_weights(loader, model, model_config)
         finally:
             del model.load_weights
-            host_logger.removeFilter(_refuse_unused_tensor)
+            vllm_logger.removeFilter(_refuse_unused_tensor)

@@ -35,15 +35,15 @@ class PackedConfig:
         declared = declaration.read(config)
         if declared.has_kv_scheme:
             logger.info("The checkpoint has a kv_cache_scheme; --kv-cache-dtype alone decides.")
-        host: Any = super()
-        made = host.from_config(config)
+        stock: Any = super()
+        made = stock.from_config(config)
         made.layout = Layout(declared, {})
         return made
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        host: Any = super()
+        stock: Any = super()
         if not self.layout or not isinstance(layer, LinearBase | ParallelLMHead):
-            return host.get_quant_method(layer, prefix)
+            return stock.get_quant_method(layer, prefix)
 
         is_head = isinstance(layer, ParallelLMHead)
         fused = names.FUSED | self.packed_modules_mapping
@@ -57,7 +57,7 @@ class PackedConfig:
             refuse_codes(layer, prefix)
             return None if is_head else UnquantizedLinearMethod()
         layer.packing_refusal = scheme
-        return host.get_quant_method(layer, prefix)
+        return stock.get_quant_method(layer, prefix)
 
 
 class PackedTensorsConfig(PackedConfig, compressed_tensors.CompressedTensorsConfig):

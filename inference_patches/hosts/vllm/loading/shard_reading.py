@@ -11,7 +11,7 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader import default_loader
 
-from inference_patches.checkpoints import holes, shards
+from inference_patches.checkpoints import partial_download, shards
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.hosts.vllm import patching
 
@@ -38,7 +38,7 @@ def _whole_shards(choose: Any, files: list[str], folder: str, index: str) -> lis
         if any(map(loads, shard.taken)) and (
             (Path(folder) / index).exists() or shard.file in map(Path, files)
         ):
-            holes.check(shard, loads)
+            partial_download.check(shard, loads)
             _shards[str(shard.file)] = shard
     return list(_shards)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from vllm.models.qwen4_exp.common import ngram_embedding
-from vllm.models.qwen4_exp.nvidia import model as host_model
+from vllm.models.qwen4_exp.nvidia import model as vllm_model
 from vllm.models.qwen4_exp.nvidia import mtp
 
 from inference_patches.hosts.vllm import patching
@@ -17,11 +17,11 @@ def _in_fp16(settings: Any, **fields: Any) -> Any:
 
 
 def _build_in_fp16() -> None:
-    for module in (host_model, mtp):
+    for module in (vllm_model, mtp):
         patching.wrap(module, "HyperConnectionConfig")(_in_fp16)
-    patching.replace(host_model, "Qwen4ExpQSAAttention", SparseAttention, __name__)
+    patching.replace(vllm_model, "Qwen4ExpQSAAttention", SparseAttention, __name__)
     # Our attention keeps its cache's scales where any other does.
-    patching.replace(host_model, "_remap_qsa_cache_scale_name", lambda name, _: name, __name__)
+    patching.replace(vllm_model, "_remap_qsa_cache_scale_name", lambda name, _: name, __name__)
 
 
 def _read_the_tables_format_from_its_tensors() -> None:
@@ -42,4 +42,4 @@ def before_load() -> None:
 def after_load(model: torch.nn.Module, plan: Plan) -> None:
     for module in model.modules():
         if isinstance(module, SparseAttention):
-            module.finish(plan.server.flags.fused_decode)
+            module.finish(plan.engine.flags.fused_decode)

@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.warmup import kernel_warmup
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
 
-from inference_patches.envs import Routes
+from inference_patches.envs import FeatureFlags
 from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import gdn, gdn_backend
 
@@ -77,9 +77,9 @@ def _with_our_builder(extras: Any, metadata: Any, attn_metadata_builder: Any, nu
     return extras(metadata, attn_metadata_builder, num_reqs)
 
 
-def register(routes: Routes) -> None:
+def register(flags: FeatureFlags) -> None:
     gdn.register(ReturningGatedDeltaNet)
     # It expects vLLM's own norm. The kernels that remain compile in the warm-up steps.
     patching.replace(kernel_warmup, "qwen_triton_warmup", lambda *_: None, __name__)
-    if routes.attention:
+    if flags.attention:
         patching.wrap(MambaHybridAttnMetadata, "get_extra_attn_kwargs")(_with_our_builder)

@@ -19,12 +19,12 @@ def has_gpu() -> bool:
     return bool(current_platform.is_cuda() and torch.cuda.device_count())
 
 
-def admit_platform(routes: envs.Routes) -> None:
+def admit_platform(flags: envs.FeatureFlags) -> None:
     if not (has_gpu() or (current_platform.device_type == "cpu" and envs.ANY_DEVICE.is_on())):
         references = f", or set {envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU"
-        way_out = references if routes.in_fp16 else ""
+        way_out = references if flags.in_fp16 else ""
         raise SetupError(f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{way_out}.")
-    if routes.in_fp16 and envs.ANY_DEVICE.is_on():
+    if flags.in_fp16 and envs.ANY_DEVICE.is_on():
         # As on a V100, `--dtype auto` then turns a BF16 checkpoint into FP16.
         dtypes = [torch.float16, torch.float32]
         patching.replace(type(current_platform), "supported_dtypes", dtypes, __name__)

@@ -33,7 +33,7 @@ class VoltaPlatform(CudaPlatform):
         from inference_patches.hosts.vllm.loading.quantization import CONFIGS
         from inference_patches.plan import refusals
 
-        refusals.check_quantization(quant, quant in CONFIGS, envs.requested_routes(), V0_35)
+        refusals.check_quantization(quant, quant in CONFIGS, envs.feature_flags(), V0_35)
 
     @classmethod
     def is_arch_support_pdl(cls) -> bool:

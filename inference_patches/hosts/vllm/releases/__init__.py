@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from inference_patches import releases
-from inference_patches.envs import Routes
+from inference_patches.envs import FeatureFlags
 
 if TYPE_CHECKING:
     from inference_patches.plan import Plan
@@ -27,7 +27,7 @@ class Adapter(ABC):
         """Before vLLM is imported in a process that has no platform of ours."""
 
     @abstractmethod
-    def register(self, routes: Routes) -> None:
+    def register(self, flags: FeatureFlags) -> None:
         """In every process."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from inference_patches.hosts.vllm.layers.experts import block as experts
 from inference_patches.hosts.vllm.layers.linear import is_linear, is_packed, is_unquantized
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import rotary
-from inference_patches.plan.routes import FOREIGN_LAYERS, HOSTS_EXPERTS
+from inference_patches.plan.routes import FOREIGN_LAYERS, VLLM_EXPERTS
 
 
 def layers_of(module: Any) -> list[Any]:
@@ -36,7 +36,7 @@ def is_gemmas(norm: torch.nn.Module) -> bool:
 def attention_refusal(block: Any) -> str | None:
     impl, rope = block.attn.impl, block.rotary_emb
     if not isinstance(impl, VoltaAttention) or impl.refusal:
-        return "attention is the host's"
+        return "attention is vLLM's"
     if not block.attn_output_gate or getattr(block.attn, "calculate_kv_scales", False):
         return "attention has no output gate, or calculates its KV scales"
     plain_kinds = RotaryEmbedding.forward_native, MRotaryEmbedding.forward_native
@@ -47,7 +47,7 @@ def attention_refusal(block: Any) -> str | None:
 
 def _refusals(layer: Any) -> Iterator[str | None]:
     if type(layer.mlp) is not qwen3_next.Qwen3NextMLP and not experts.is_ours(layer.mlp):
-        yield HOSTS_EXPERTS
+        yield VLLM_EXPERTS
     if layer.layer_scale:
         yield "it scales its blocks' outputs"
     if not (is_gemmas(layer.input_layernorm) and is_gemmas(layer.post_attention_layernorm)):
@@ -61,6 +61,6 @@ def refusal(model: torch.nn.Module) -> str | None:
         return FOREIGN_LAYERS
     for linear in filter(is_linear, stack.modules()):
         if linear.bias is not None or not (is_packed(linear) or is_unquantized(linear)):
-            return "a linear has a bias, or a format of the host's"
+            return "a linear has a bias, or a format of vLLM's"
     reasons = (reason for layer in layers_of(stack) for reason in _refusals(layer))
     return next(filter(None, reasons), None)

@@ -1,4 +1,4 @@
-"""A decoder layer's forward pass, on the host's own modules and weights."""
+"""A decoder layer's forward pass, on vLLM's own modules and weights."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ Stream = tuple[torch.Tensor, torch.Tensor]  # a block's output, and the residual
 
 
 class _RoutedLayer:
-    """Goes before the host's class."""
+    """Goes before vLLM's class."""
 
     fused: bool
     layer_type: str
@@ -68,5 +68,5 @@ class _RoutedLayer:
 
 
 @functools.cache
-def routed(host_class: type) -> type:
-    return type(f"Routed{host_class.__name__}", (_RoutedLayer, host_class), {})
+def routed(vllm_class: type) -> type:
+    return type(f"Routed{vllm_class.__name__}", (_RoutedLayer, vllm_class), {})

@@ -13,7 +13,7 @@ from inference_patches.ops.fused_add_rms_norm import Norm, Normed
 
 def _reduce_and_norm(x: torch.Tensor, fused: bool, *fields: Any) -> Normed:
     if (channel := peer_guard.channel_to_sum(x)) is None:
-        if envs.BATCH_INVARIANT.is_on():  # the host's order of summation follows the step's size
+        if envs.BATCH_INVARIANT.is_on():  # vLLM's order of summation follows the step's size
             addends = get_tp_group().all_gather(x.unsqueeze(0), dim=0).unbind()
             return fused_add_rms_norm.run(all_reduce.reference(addends), *fields)
         return fused_add_rms_norm.run(get_tp_group().all_reduce(x), *fields)
@@ -34,7 +34,7 @@ _reduce_and_norm_op = library.define(
 
 
 class DecoderNorm(torch.nn.Module):
-    """Stands for the host's GemmaRMSNorm. With `sums_ranks`, its input is one rank's share."""
+    """Stands for vLLM's GemmaRMSNorm. With `sums_ranks`, its input is one rank's share."""
 
     def __init__(self, norm: Any, fused: bool, sums_ranks: bool) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class DecoderNorm(torch.nn.Module):
         self.fused, self.sums_ranks = fused, sums_ranks
 
     def _norm(self, residual: torch.Tensor | None) -> Norm:
-        # A host's layer starts its residual from the embedding, which is FP16.
+        # vLLM's layer starts its residual from the embedding, which is FP16.
         return Norm(
             None if residual is None else residual.float(), self.weight, self.variance_epsilon
         )

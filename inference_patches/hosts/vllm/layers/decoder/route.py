@@ -1,4 +1,4 @@
-"""Puts our layer in the place of the host's, once the weights are loaded."""
+"""Puts our layer in the place of vLLM's, once the weights are loaded."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ from inference_patches.plan import Plan, table
 
 
 def _take_over(stack: Any, plan: Plan) -> None:
-    layers, fused = contract.layers_of(stack), plan.server.flags.fused_decode
+    layers, fused = contract.layers_of(stack), plan.engine.flags.fused_decode
     device = layers[0].input_layernorm.weight.device
     fused_linear.prepare(device)
     rotary.prepare(device)
-    defers = plan.server.ranks > 1 and not plan.deferral_refusal
+    defers = plan.engine.ranks > 1 and not plan.deferral_refusal
 
     for module in stack.modules():
         if defers and (isinstance(module, RowParallelLinear) or experts.is_ours(module)):

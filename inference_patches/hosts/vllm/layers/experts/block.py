@@ -57,7 +57,7 @@ def _finish(block: Any, plan: Plan) -> None:
         if not (linear.is_unquantized(layer) or linear.is_packed(layer)):
             raise SetupError(f"{layer.prefix} is not 16-bit, FP8 or NVFP4, as our experts need.")
     moe_block.prepare(stacks.router.weight.device)
-    block.fused = plan.server.flags.fused_decode
+    block.fused = plan.engine.flags.fused_decode
     block.reduce_results = block.tp_size > 1  # until what follows the block takes that over
 
 

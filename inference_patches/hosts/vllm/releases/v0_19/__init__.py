@@ -27,10 +27,10 @@ class Adapter19(Adapter):
     def keep_out_what_cannot_load(self) -> None:
         """All its libraries load."""
 
-    def register(self, routes: envs.Routes) -> None:
+    def register(self, flags: envs.FeatureFlags) -> None:
         from inference_patches.hosts.vllm.releases.v0_19 import hooks
 
-        hooks.register(routes)
+        hooks.register(flags)
 
     def before_load(self, plan: "Plan", vllm_config: Any) -> None:
         from inference_patches.hosts.vllm.releases.v0_19 import hooks

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.envs import Routes
+from inference_patches.envs import FeatureFlags
 from inference_patches.hosts.vllm import api, patching
 from inference_patches.hosts.vllm.layers import decoder
 from inference_patches.hosts.vllm.platform import kernel_pins
@@ -13,7 +13,7 @@ from inference_patches.hosts.vllm.releases.v0_19 import fixes
 from inference_patches.plan import Cards, Plan
 
 
-def register(routes: Routes) -> None:
+def register(flags: FeatureFlags) -> None:
     fixes.capture_the_largest_batch()
     fixes.stop_while_starting()
     fixes.keep_secrets_out_of_the_log()
@@ -21,11 +21,11 @@ def register(routes: Routes) -> None:
         from inference_patches.hosts.vllm.releases.v0_19 import request_schemas
 
         request_schemas.install()
-    if routes.linear:
+    if flags.linear:
         from inference_patches.hosts.vllm.loading import quantization
 
         quantization.QuantizableLMHead.install()
-    if routes.decoder:
+    if flags.decoder:
         from vllm.config import CompilationConfig
 
         CompilationConfig._attention_ops.extend(decoder.BATCH_OPERATORS)
@@ -60,6 +60,6 @@ def before_load(plan: Plan, vllm_config: Any) -> None:
     if vllm_config.speculative_config:
         gdn.follow_speculation()
         fixes.keep_the_prompts_states()
-    if plan.server.ranks > 1 and plan.server.cards is not Cards.NONE:
+    if plan.engine.ranks > 1 and plan.engine.cards is not Cards.NONE:
         fixes.allow_expandable_segments()
         peer_guard.guard(Worker)

@@ -16,9 +16,9 @@ class Adapter35(Adapter):
     experts_factory = "FusedMoEFactory"
 
     def platform(self) -> str | None:
-        routes = envs.requested_routes()
+        flags = envs.feature_flags()
         # On a V100 vLLM's own platform would fail to load before `register` could explain.
-        if not routes.in_fp16 and (not routes or envs.ANY_DEVICE.is_on()):
+        if not flags.in_fp16 and (not flags or envs.ANY_DEVICE.is_on()):
             return None
         self.keep_out_what_cannot_load()
         return "inference_patches.hosts.vllm.platform.volta.VoltaPlatform"
@@ -28,10 +28,10 @@ class Adapter35(Adapter):
 
         compiled_ops.replace()
 
-    def register(self, routes: envs.Routes) -> None:
+    def register(self, flags: envs.FeatureFlags) -> None:
         from inference_patches.hosts.vllm.releases.v0_35 import hooks
 
-        hooks.register(routes)
+        hooks.register(flags)
 
     def before_load(self, plan: "Plan", vllm_config: Any) -> None:
         from inference_patches.hosts.vllm.releases.v0_35 import hooks

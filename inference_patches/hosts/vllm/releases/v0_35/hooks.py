@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from inference_patches.envs import Routes
+from inference_patches.envs import FeatureFlags
 from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import api, patching
 from inference_patches.hosts.vllm.layers import hyper_connection
@@ -36,11 +36,11 @@ def _let_dflash2_have_a_smaller_head() -> None:
     patching.replace(Config, "supported_options", options, __name__)
 
 
-def register(routes: Routes) -> None:
-    if routes.in_fp16:
+def register(flags: FeatureFlags) -> None:
+    if flags.in_fp16:
         _let_dflash2_have_a_smaller_head()
     command = sys.modules.get("vllm.entrypoints.cli.serve")
-    if command and not routes.hyper_connection:  # whose models the older release lacks
+    if command and not flags.hyper_connection:  # whose models the older release lacks
         patching.wrap(command.ServeSubcommand, "cmd")(_name_the_way_out)
     if api.is_this_process():
         from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
@@ -105,11 +105,11 @@ def before_load(plan: Plan, vllm_config: Any) -> None:
     from inference_patches.hosts.vllm.platform import kernel_pins, peer_guard
 
     peer_guard.guard(Worker)
-    if plan.server.flags.in_fp16:
+    if plan.engine.flags.in_fp16:
         from inference_patches.hosts.vllm.models import flash_next, qwen3_5
         from inference_patches.hosts.vllm.speculation import drafts
 
-        qwen3_5.register(plan.server.flags)
+        qwen3_5.register(plan.engine.flags)
         kernel_pins.pin_gdn_prefill()
         _refuse_other_experts()
         _watch_logits()
@@ -153,9 +153,9 @@ def _route_for_dflash2(model: torch.nn.Module, plan: Plan) -> None:
 
 
 def after_load(model: torch.nn.Module, plan: Plan) -> None:
-    if plan.server.flags.in_fp16 and plan.server.speculation == "dflash":
+    if plan.engine.flags.in_fp16 and plan.engine.speculation == "dflash":
         _route_for_dflash2(model, plan)
-    if plan.server.flags.in_fp16 and not plan.model.is_dflash2:
+    if plan.engine.flags.in_fp16 and not plan.model.is_dflash2:
         from inference_patches.hosts.vllm.models import flash_next
         from inference_patches.hosts.vllm.platform import collectives
 

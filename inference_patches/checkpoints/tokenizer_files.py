@@ -36,7 +36,7 @@ def chat_template(folder: Path) -> str:
     return str(next(filter(None, found), ""))
 
 
-def has_tokenizer_files(folder: Path) -> bool:
+def has_vocabulary(folder: Path) -> bool:
     return any((folder / name).exists() for name in _TOKENIZER_FILES)
 
 

@@ -1,4 +1,4 @@
-"""Servers of the rank twin: one TP4 rank's work of Qwen3.8-27B, with no all-reduce."""
+"""Servers of the single-rank proxy: one TP4 rank's work of Qwen3.8-27B, with no all-reduce."""
 
 import contextlib
 import random
@@ -13,7 +13,7 @@ import torch
 
 from inference_patches import envs, releases
 from inference_patches.serving import launch
-from inference_patches.synthetic.shapes import RANK_TWIN, ModelShape
+from inference_patches.synthetic.shapes import RANK_PROXY, ModelShape
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -47,16 +47,16 @@ def with_only(*on: envs.Flag) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def checkpoint(device: torch.device, shape: ModelShape = RANK_TWIN) -> Iterator[Path]:
+def checkpoint(device: torch.device, shape: ModelShape = RANK_PROXY) -> Iterator[Path]:
     launch.require_plugin()
     # Needs vLLM's dependencies, which the other suites can do without.
     from inference_patches.synthetic.writer import write_checkpoint
 
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         print(f"Writing 6 GB of random weights to {scratch}.", file=sys.stderr)
-        write_checkpoint(Path(scratch, "twin"), shape, device=device)
+        write_checkpoint(Path(scratch, "proxy"), shape, device=device)
         torch.cuda.empty_cache()
-        yield Path(scratch, "twin")
+        yield Path(scratch, "proxy")
 
 
 def rounds(
