@@ -132,6 +132,7 @@ VALID = {
         **{"readouts": torch.zeros(2, 256), "out": half(2, 256)},
     },
     "fused_add_rms_norm": {"x": half(2, 32), "norm": fused_add_rms_norm(2), "out": half(2, 32)},
+    "all_gather": {"x": half(2, 3).int(), "out": half(2, 4, 3).int(), "peers": None},
     "all_reduce": {
         "x": half(2, 32),
         "norm": None,
@@ -250,6 +251,7 @@ VALID = {
         ("gdn_core.step", {"readouts": torch.zeros(1, 256)}, "readouts must have shape"),
         ("fused_add_rms_norm", {"x": half(2, 8208)}, "up to 8192"),
         ("fused_add_rms_norm", {"norm": fused_add_rms_norm(1)}, "residual must have shape"),
+        ("all_gather", {"out": half(2, 4, 2).int()}, "out must have shape"),
         ("all_reduce", {"x": half(2, 24)}, "a multiple of 16 wide"),
         ("act_and_mul", {"x": half(2, 20)[:, :16]}, "x must be aligned"),
         ("rotary.fused", {"projected": half(2, 448)}, "projected must have shape"),

@@ -8,6 +8,7 @@ With STANDIN_PAIRS=1, four ranks are two NVLink pairs that reach each other thro
 
 import functools
 import os
+import threading
 
 import torch
 
@@ -36,48 +37,44 @@ def _disguise_for_vllm_and_torch(platform):
     properties.major, properties.minor, properties.multi_processor_count = 7, 0, SMS
 
 
-def _gather_inside_graphs():
-    """A draft's graph gathers its logits. Unlike NCCL, gloo cannot be captured, so we sum."""
-    from vllm.distributed.parallel_state import GroupCoordinator
+def _insist_that_each_thread_chooses_its_card():
+    """With several cards, one that did not would open a context on the first."""
+    chooser = threading.local()
 
-    from inference_patches.hosts.vllm.platform import peer_guard
-    from inference_patches.ops import all_reduce
+    def choosing(choose):
+        def run(device):
+            chooser.has_chosen = True
+            return choose(device)
 
-    gather, width = GroupCoordinator._all_gather_out_place, 4096
+        return run
 
-    def by_a_sum(group, share, dim):
-        if not torch.cuda.is_current_stream_capturing():
-            return gather(group, share, dim)
-        own = share.contiguous().flatten().view(torch.uint8)  # FP16 has each byte exactly
-        rows = share.new_zeros((group.world_size, len(own) + -len(own) % width), dtype=torch.half)
-        rows[group.rank_in_group, : len(own)] = own
-        total = torch.empty_like(rows)
-        all_reduce.reduce_into(
-            total.view(-1, width), rows.view(-1, width), peer_guard.open_channel()
-        )
-        shares = total[:, : len(own)].byte().contiguous().view(share.dtype)
-        return torch.cat(shares.view(-1, *share.shape).unbind(), dim)
+    def waiting(wait):
+        def run(*args, **kwargs):
+            assert vars(chooser), f"{threading.current_thread().name} has chosen no card"
+            return wait(*args, **kwargs)
 
-    GroupCoordinator._all_gather_out_place = by_a_sum
+        return run
+
+    torch.cuda.set_device = choosing(torch.cuda.set_device)
+    torch.accelerator.set_device_index = choosing(torch.accelerator.set_device_index)
+    for owner in (torch.cuda, torch.accelerator, torch.cuda.Event, torch.cuda.Stream):
+        owner.synchronize = waiting(owner.synchronize)
+    torch.cuda.Event.query = waiting(torch.cuda.Event.query)
 
 
 def _share_the_first_gpu(platform):
-    """NCCL refuses two ranks on a card, so gloo stands in. vLLM's IPC all-reduce stays."""
+    """NCCL refuses two ranks on a card, so gloo stands in. It cannot be captured in a graph."""
     from unittest import mock
 
-    from vllm.distributed.device_communicators import custom_all_reduce
     from vllm.v1.worker.gpu_worker import Worker
 
     os.environ["VLLM_DISABLE_PYNCCL"] = "1"
-    os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
-    custom_all_reduce.CustomAllreduce._init_mnnvl_buffer = lambda *args: None  # vLLM 0.35's
     platform.dist_backend = "gloo"
-    platform.is_fully_connected = _constant(True)
-    custom_all_reduce._can_p2p = lambda *args, **kwargs: True
-    _gather_inside_graphs()
     init_device = Worker.init_device
 
     def init_first_device(worker):
+        assert not torch._C._cuda_hasPrimaryContext(0), "a rank used a card before it had its own"
+        _insist_that_each_thread_chooses_its_card()
         worker.local_rank = 0
         ranks = worker.parallel_config.world_size
         with mock.patch.object(torch.accelerator, "device_count", return_value=ranks):

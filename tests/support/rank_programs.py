@@ -83,7 +83,7 @@ def all_reduce_without_rank_two(team):
             fences.append(team.channels[at].fence())
     errors = [_error_of(wait) for wait in fences]
     team.meet()
-    is_nan = all(result.isnan().all() for at in present for result in case.results[at])
+    is_nan = all(total.isnan().all() for at in present for total in case.results[at][:3])
     return errors, is_nan, time.monotonic() - start
 
 

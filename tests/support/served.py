@@ -101,7 +101,8 @@ class Server(server.Server):
 
 def as_v100s(ranks, caches):
     """The environment in which a server takes this GPU for V100s."""
-    paths = [STANDIN, STANDIN / "probe"] + [STANDIN / "recording"] * ("TORCH_RECORD" in os.environ)
+    assert torch.__version__.startswith("2.10."), "serve on the torch that users get"
+    paths = [STANDIN, STANDIN / "probe"]
     return {
         "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
         "STANDIN_RANKS": str(ranks),

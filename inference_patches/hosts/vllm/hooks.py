@@ -29,7 +29,7 @@ def _require_operators(flags: envs.FeatureFlags) -> None:
         **dict.fromkeys(("fused_add_rms_norm", "act_and_mul", "rotary"), flags.decoder),
         **dict.fromkeys(("top_k_top_p", "indexer"), flags.decoder),
         "hc": flags.hyper_connection,
-        **dict.fromkeys(("moe", "all_reduce"), flags.linear),
+        **dict.fromkeys(("moe", "all_reduce", "all_gather"), flags.linear),
         "sum2": flags.hyper_connection or flags.linear,
     }
     for operator in filter(needed.get, needed):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,11 @@ from inference_patches.runtime.ranks.peer_channel import MAX_RANKS
 from inference_patches.runtime.ranks.topology import Wiring
 
 LIMIT_SECONDS = 60
-_VALUES = 1 << 20
+CURE = (
+    "Unset any NCCL_ variable, turn off IOMMU and ACS in the BIOS, and in Docker give --ipc=host."
+)
+_SIZES = (1 << 10, 1 << 20)  # NCCL has other protocols for the large
+Collective = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Outcome(NamedTuple):
@@ -30,13 +34,38 @@ class Outcome(NamedTuple):
     wiring: Wiring | None = None  # that the first ranks' peer channel took
 
 
-def _all_reduce(device: torch.device) -> None:
+def try_collectives(
+    all_reduce: Collective, all_gather: Collective, group: dist.ProcessGroup, device: torch.device
+) -> None:
+    """As a server calls them: directly, and with NCCL from a CUDA graph too."""
+    generator = torch.Generator().manual_seed(0)
+    for size in _SIZES:
+        shape = 2, group.size(), size
+        first, second = torch.randint(-15, 16, shape, generator=generator, device="cpu").half()
+        own = first[group.rank()].to(device)
+        trials = [(first, all_reduce(own), all_gather(own))]
+        if dist.get_backend(group) == "nccl":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+                trials.append((second, all_reduce(own), all_gather(own)))
+            own.copy_(second[group.rank()])
+            graph.replay()
+        for shares, total, joined in trials:
+            if not (total.cpu().equal(shares.sum(0)) and joined.cpu().equal(shares.flatten())):
+                raise RuntimeError("values that the ranks exchanged arrived wrong")
+
+
+def _collectives(device: torch.device) -> None:
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    ramp, ranks = torch.arange(_VALUES, device=device), dist.get_world_size()
-    total = ramp * (dist.get_rank() + 1)
-    dist.all_reduce(total, group=group)
-    if not total.equal(ramp * (ranks * (ranks + 1) // 2)):
-        raise RuntimeError("the sum is wrong")
+
+    def all_reduce(own: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := own.clone(), group=group)
+        return total
+
+    def all_gather(own: torch.Tensor) -> torch.Tensor:
+        dist.all_gather_into_tensor(joined := own.new_empty(group.size() * len(own)), own, group)
+        return joined
+
+    try_collectives(all_reduce, all_gather, group, device)
 
 
 def _write_to_peers(device: torch.device) -> Wiring:
@@ -52,7 +81,7 @@ def _write_to_peers(device: torch.device) -> Wiring:
     return channel.wiring
 
 
-EXCHANGES = {"all-reduce": _all_reduce, "peer memory": _write_to_peers}
+EXCHANGES = {"collectives": _collectives, "peer memory": _write_to_peers}
 
 
 def _be_rank(exchange: str, scratch: str, rank: str, *cards: str) -> None:

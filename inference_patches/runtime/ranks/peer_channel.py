@@ -61,7 +61,10 @@ class PeerChannel:
         with torch.inference_mode(False):
             self._missing_on_host = torch.zeros_like(self._missing, device="cpu", pin_memory=True)
         self._side_stream = torch.cuda.Stream(device)
-        self._waiter = futures.ThreadPoolExecutor(1, "peer-channel")
+        # A new thread's card is the first, where its first call would open a context.
+        self._waiter = futures.ThreadPoolExecutor(
+            1, "peer-channel", torch.cuda.set_device, (device,)
+        )
 
     def _part(self, name: str) -> torch.Tensor:
         address, size = self.memory.parts()[name]

@@ -9,7 +9,7 @@ from inference_patches.runtime import devices
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.ranks import agreement, link_trial
 from inference_patches.runtime.ranks.topology import Link, Wiring
-from inference_patches.serving import arguments
+from inference_patches.serving import arguments, planning
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 from inference_patches.serving.launch import LOOPBACK
 
@@ -30,23 +30,23 @@ def _check_nccl(diagnosis: Diagnosis, cards: Sequence[torch.device]) -> None:
     for settings in _NCCL_SETTINGS:
         if any(os.environ.get(name, value) != value for name, value in settings.items()):
             continue  # the user has chosen otherwise
-        if failure := _try(diagnosis, "all-reduce", cards, settings).failure:
+        if failure := _try(diagnosis, "collectives", cards, settings).failure:
             failures.append(failure)
         elif failures:
             diagnosis.environment |= settings
             cure = " ".join(f"{name}={value}" for name, value in settings.items())
-            message = f"An all-reduce {failures[0]}, and works with {cure}, which is now set."
+            message = f"An exchange {failures[0]}, and works with {cure}, which is now set."
             diagnosis.note("nccl", "warning", message)
             return
         else:
-            diagnosis.note("nccl", "ok", f"an all-reduce over {len(cards)} cards is right")
+            message = f"sums and gathers over {len(cards)} cards are right, also in a graph"
+            diagnosis.note("nccl", "ok", message)
             return
     diagnosis.note(
         "nccl",
         "fault",
-        f"An all-reduce over {len(cards)} cards {failures[0]}, and turning off peer access and "
-        "shared memory does not cure it. Unset any NCCL_ variable, turn off IOMMU and ACS in the "
-        "BIOS, and in Docker give --ipc=host.",
+        f"An exchange over {len(cards)} cards {failures[0]}, and turning off peer access and "
+        f"shared memory does not cure it. {link_trial.CURE}",
     )
 
 
@@ -77,7 +77,10 @@ def check(diagnosis: Diagnosis, imagined: Sequence[Gpu] = ()) -> Wiring | str | 
             (ranks or 1) * given.get("pipeline_parallel_size", 1) // given.get("nnodes", 1)
         )
         return agreement.SEVERAL_MACHINES if per_machine < (ranks or 1) else None
-    if len((imagined or devices.gpus())[:ranks]) < 2 or diagnosis.faults():
+    in_use = [] if imagined else devices.gpus()[: ranks and ranks * planning.groups(given)]
+    if len(in_use) > 1 and not diagnosis.faults():
+        _check_nccl(diagnosis, in_use)  # first: its cure spares ours a long trial
+    if len((imagined or in_use)[:ranks]) < 2 or diagnosis.faults():
         return None
     found: Wiring | str
     if islands := [gpu.island for gpu in imagined[:ranks]]:
@@ -86,8 +89,7 @@ def check(diagnosis: Diagnosis, imagined: Sequence[Gpu] = ()) -> Wiring | str | 
         )
         diagnosis.note("peer memory", "ok", f"{found}, as --gpus says")
     else:
-        _check_nccl(diagnosis, devices.gpus()[:ranks])  # first: its cure spares ours a long trial
-        found = _check_peer_memory(diagnosis, devices.gpus()[:ranks])
+        found = _check_peer_memory(diagnosis, in_use[:ranks])
     if isinstance(found, str) or found != Wiring.uniform(found.ranks):
         diagnosis.options["disable_custom_all_reduce"] = True  # vLLM's own can hang over PCIe
     return found

@@ -1,4 +1,4 @@
-"""The all-reduce, alone and with the norm, against a sum in rank order and the norm on its own."""
+"""The all-reduce against a sum in rank order, also with the norm, and the all-gather between."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from inference_patches.errors import PeerError
-from inference_patches.ops import all_reduce, fused_add_rms_norm
+from inference_patches.ops import all_gather, all_reduce, fused_add_rms_norm
 from inference_patches.suites.decode.samples import HIDDEN, norm_sample
 from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.checks import Check, same_bits
@@ -17,25 +17,33 @@ _DRAWS = 8
 
 
 class Case:
-    """Both launches for each rank of this process. Every process draws all the ranks' addends."""
+    """The launches for each rank of this process. Every process draws all the ranks' addends."""
 
     def __init__(self, team: teams.Team, tokens: int, width: int) -> None:
         x, self.norm = norm_sample(tokens, width, team.device)
         self.pairs = team.channels[0].wiring.nvlink_pairs
         self.addends = x.repeat(team.ranks, 1, 1)
-        self.results = [
-            [torch.empty_like(x), *fused_add_rms_norm.allocate(x)] for _ in team.channels
-        ]
-        self.calls = []
-        for channel, (total, *normed) in zip(team.channels, self.results, strict=True):
-            own, out = self.addends[channel.rank], fused_add_rms_norm.Normed(*normed)
+        # A draft's ranks gather rows of activations, and a few numbers that do not fill a unit.
+        self.numbers = torch.empty(team.ranks, 4, tokens, device=team.device)[:, 0]
+        gathered = (self.addends, -1), (self.numbers, 0)
+        self.results, self.calls = [], []
+        for channel in team.channels:
+            own, total = self.addends[channel.rank], torch.empty_like(x)
+            normed = fused_add_rms_norm.Normed(*fused_add_rms_norm.allocate(x))
+            joined = [all_gather.allocate(each[0], dim, team.ranks) for each, dim in gathered]
+            gathers = (
+                partial(all_gather.gather_into, out, each[channel.rank], dim, channel)
+                for out, (each, dim) in zip(joined, gathered, strict=True)
+            )
             plain = partial(all_reduce.reduce_into, total, own, channel)
-            fused = partial(all_reduce.reduce_and_norm_into, out, own, self.norm, channel)
-            self.calls.append([plain, fused])
+            fused = partial(all_reduce.reduce_and_norm_into, normed, own, self.norm, channel)
+            self.results.append([total, *normed, *joined])
+            self.calls.append([plain, *gathers, fused])
 
     def redraw(self) -> None:
         # Of unlike sizes, where the order of the sum shows.
         self.addends.normal_().mul_(10 ** (4 * torch.rand_like(self.addends) - 2))
+        self.numbers.normal_()
         for results in self.results:
             for result in results:
                 result.fill_(torch.nan)
@@ -43,13 +51,15 @@ class Case:
     def check(self, case: str) -> Check:
         total = all_reduce.reference(list(self.addends), self.pairs)
         expected = [total, *fused_add_rms_norm.fused_add_rms_norm(total, self.norm)]
+        expected += [torch.cat(list(self.addends), dim=-1), self.numbers.flatten()]
         found = [result for results in self.results for result in results]
         return same_bits(case, found, expected * len(self.results))
 
 
 def checks(team: teams.Team, draws: int = _DRAWS) -> list[Check]:
     all_reduce.prepare(team.device)
-    cases = {f"all-reduce + norm {m} x {width}": Case(team, m, width) for m, width in SIZES}
+    all_gather.prepare(team.device)
+    cases = {f"all-reduce + norm, all-gather {m} x {n}": Case(team, m, n) for m, n in SIZES}
     graphs = [
         timing.capture(*(call for case in cases.values() for call in case.calls[at]))
         for at in range(len(team.channels))

@@ -1,5 +1,10 @@
-"""vLLM's own all-reduce for small tensors is compiled, so ours stands in. NCCL keeps the rest."""
+"""Small sums, and the gathers of a draft's graph, go on the peer channel. NCCL keeps the rest."""
 
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,10 +13,20 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.hosts.vllm.platform import peer_guard
-from inference_patches.ops import all_reduce
+from inference_patches.ops import all_gather, all_reduce
 from inference_patches.plan import Plan
+from inference_patches.runtime.ranks import link_trial
+
+MEETING_SECONDS = 120
+_MOST_GATHERED_BYTES = 1 << 20  # of a rank; 64 drafts' activations are a third of it
+_CURE = (
+    "Try NCCL_P2P_DISABLE=1, and between machines name their network in NCCL_SOCKET_IFNAME. "
+    f"Otherwise: {link_trial.CURE}"
+)
 
 
 def accept_older_nccl() -> None:
@@ -21,10 +36,42 @@ def accept_older_nccl() -> None:
     patching.replace(NCCLLibrary, "exported_functions", kept, __name__)
 
 
+@contextlib.contextmanager
+def meeting() -> Iterator[None]:
+    """Of ranks through NCCL, which may wait for ever. Only the end of the process stops it."""
+
+    def give_up() -> None:
+        logger.error("The ranks could not exchange values in %d s. %s", MEETING_SECONDS, _CURE)
+        os._exit(1)
+
+    (timer := threading.Timer(MEETING_SECONDS, give_up)).start()
+    try:
+        yield
+    except RuntimeError as error:
+        raise SetupError(f"The ranks could not exchange values: {error}. {_CURE}") from error
+    finally:
+        timer.cancel()
+
+
 class VoltaCommunicator(CudaCommunicator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         accept_older_nccl()
-        super().__init__(*args, **kwargs)
+        with meeting():
+            super().__init__(*args, **kwargs)
+            if self.unique_name.startswith("tp:"):
+                gather = functools.partial(super().all_gather, dim=0)
+                link_trial.try_collectives(
+                    super().all_reduce, gather, self.device_group, self.device
+                )
+
+    def all_gather(self, input_: torch.Tensor, dim: int = -1) -> Any:
+        channel = self.ranks == get_tp_group().ranks and peer_guard.open_channel()
+        is_small = input_.nbytes <= _MOST_GATHERED_BYTES and not all_gather.refusal(input_, dim)
+        if not (channel and is_small and torch.cuda.is_current_stream_capturing()):
+            return super().all_gather(input_, dim)
+        joined = all_gather.allocate(input_, dim, channel.ranks)
+        all_gather.gather_into(joined, input_, dim, channel)
+        return joined
 
     def all_reduce(self, input_: torch.Tensor) -> Any:
         if input_.ndim > 1 and self.ranks == get_tp_group().ranks:

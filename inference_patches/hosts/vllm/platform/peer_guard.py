@@ -10,7 +10,7 @@ from inference_patches.formats.packed import GROUP
 from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.engine import step_outputs
 from inference_patches.hosts.vllm.log import logger
-from inference_patches.ops import all_reduce, all_reduce_race
+from inference_patches.ops import all_gather, all_reduce, all_reduce_race
 from inference_patches.ops.fused_add_rms_norm import MAX_WIDTH
 from inference_patches.runtime.ranks import agreement
 from inference_patches.runtime.ranks.peer_channel import SERVING_SECONDS, PeerChannel
@@ -24,6 +24,7 @@ def _open(hidden: int) -> PeerChannel | str:
     channel = agreement.connect(ranks.cpu_group, torch.device("cuda", torch.cuda.current_device()))
     if isinstance(channel, str):
         return channel
+    all_gather.prepare(channel.device)
     findings = [str(channel.wiring)]
     # The invariant mode's bits must not depend on a timing, and ranks on one card take turns.
     if not (envs.BATCH_INVARIANT.is_on() or channel.shares_a_card):
