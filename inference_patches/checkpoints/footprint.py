@@ -59,7 +59,7 @@ def is_known(checkpoint: Checkpoint) -> bool:
 
 
 def _packed_bytes(format: str, rows: int, inputs: int) -> int:
-    return rows * (sum(packed.line_bytes(format, inputs)) + 16) // packed.QUAD
+    return packed.size_bytes(format, rows, inputs)
 
 
 def _loaded_bytes(scheme: object, parts: Mapping[str, Header]) -> int:

@@ -1,6 +1,7 @@
 """Rounds a matrix to each format, as compressed-tensors and Qwen store it."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -11,6 +12,17 @@ from inference_patches.formats.stored_linear import E4M3_MAX, Stored, to_e4m3
 E2M1_MAX = 6.0
 _SMALLEST_PEAK = 1e-20  # keeps the scale of a matrix of zeros finite
 _SCHEMES = (schemes.FP8_CHANNEL, schemes.OFFICIAL_FP8_BLOCK, schemes.NVFP4, schemes.UNQUANTIZED)
+
+
+class Integers(NamedTuple):
+    """The arguments of `packed.pack_integers`."""
+
+    bits: int
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
+    group_size: int
+    group_index: torch.Tensor | None = None
 
 
 def _quantize_fp8(weight: torch.Tensor) -> Stored:
@@ -36,7 +48,7 @@ def _quantize_nvfp4(weight: torch.Tensor) -> Stored:
     nearest = torch.bucketize(values.abs(), (magnitudes[:-1] + magnitudes[1:]) / 2, out_int32=True)
     codes = nearest.to(torch.uint8) | (values < 0).to(torch.uint8) << 3
     return {
-        "weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4,
+        "weight_packed": words.join_nibbles(codes),
         "weight_scale": scales,
         "weight_global_scale": divisor.reshape(1),
     }
@@ -50,8 +62,10 @@ def quantize(weight: torch.Tensor, format: str) -> Stored:
     return rounders[format](weight)
 
 
-def pack(stored: Stored, in_place: bool = False) -> packed.PackedWeight:
-    """What `quantize` made."""
+def pack(stored: Stored | Integers, in_place: bool = False) -> packed.PackedWeight:
+    """What `quantize` made, or integers."""
+    if isinstance(stored, Integers):
+        return packed.pack_integers(*stored, in_place)
     scheme = next(scheme for scheme in _SCHEMES if scheme.parts.keys() == stored.keys())
     size = scheme.matrix_shape(stored)
     return scheme.pack(
@@ -60,10 +74,5 @@ def pack(stored: Stored, in_place: bool = False) -> packed.PackedWeight:
 
 
 def rounded(row_ranges: Iterable[torch.Tensor], format: str) -> packed.PackedWeight:
-    """From an FP32 matrix that comes some quads at a time, since a whole head may not fit."""
-    parts = [pack(quantize(rows, format)) for rows in row_ranges]
-    codes, *group_scales, row_scales = map(
-        torch.cat, zip(*(p.tensors() for p in parts), strict=True)
-    )
-    scales = group_scales[0] if group_scales else None
-    return packed.PackedWeight(format, parts[0].columns, codes, scales, row_scales)
+    """From an FP32 matrix that comes some rows at a time, since a whole head may not fit."""
+    return packed.concatenate([pack(quantize(rows, format)) for rows in row_ranges])

@@ -100,7 +100,7 @@ class Scheme(NamedTuple):
         if self.format == "fp16":
             return packed.pack_fp16(codes, in_place)
         if self.format == "fp8_block":
-            return packed.pack_fp8_block(codes, scales[0][:: packed.QUAD], in_place)
+            return packed.pack_fp8_block(codes, scales[0][:: packed.ROW_GROUP], in_place)
         row_scales = scales[-1].float().flatten().expand(len(codes))
         if self.format == "fp8":
             return packed.pack_fp8(codes, row_scales, in_place)

@@ -23,9 +23,10 @@ def prepare(device: torch.device) -> None:
     act_and_mul.prepare(device)
 
 
-def norms_on_the_way(x: torch.Tensor) -> bool:
+def _norms_on_the_way(x: torch.Tensor, weight: PackedWeight) -> bool:
     """Whether the linear's own kernel can norm x. For a batch, every block would norm it all."""
-    return not linear.on_tensor_cores(x) and x.shape[1] <= _MAX_NORMED_WIDTH
+    fits = x.shape[1] <= _MAX_NORMED_WIDTH and weight.order is None
+    return fits and not linear.on_tensor_cores(x)
 
 
 def normed_apart(x: torch.Tensor, norm: Norm | None, total: torch.Tensor) -> torch.Tensor:
@@ -37,10 +38,10 @@ def normed_apart(x: torch.Tensor, norm: Norm | None, total: torch.Tensor) -> tor
 
 
 def kernel_input(
-    x: torch.Tensor, norm: Norm | None, total: torch.Tensor
+    x: torch.Tensor, norm: Norm | None, weight: PackedWeight, total: torch.Tensor
 ) -> tuple[torch.Tensor, tuple[object, ...] | None]:
     """x, and the norm that is left to the kernel. Either way `total` gets the sum."""
-    if norm is not None and x.is_cuda and norms_on_the_way(x):
+    if norm is not None and x.is_cuda and _norms_on_the_way(x, weight):
         return devices.aligned(x), fused_add_rms_norm.native_norm(x, norm, total)
     return normed_apart(x, norm, total), None
 
@@ -59,7 +60,7 @@ def linear_into(
     out, total = result
     if reason := linear.call_refusal(x, weight):
         raise ValueError(f"fused_linear: {reason}")
-    x, native_norm = kernel_input(x, norm, total)
+    x, native_norm = kernel_input(x, norm, weight, total)
     if x.is_cuda and linear.reads_packed(x):
         linear.launch(out, x, weight, native_norm, gated)
     elif gated:
@@ -76,20 +77,23 @@ def optional_norm(residual: Any, weight: torch.Tensor | None, eps: float) -> Nor
     return None if weight is None else Norm(residual, weight, eps)
 
 
-def _allocate(x: torch.Tensor, *fields: Any) -> Result:
-    _, norm_weight, _, gated, *weight = fields
-    width = PackedWeight(*weight).rows // (1 + gated)
+def _allocate(
+    x: torch.Tensor, _: Any, norm_weight: Any, __: float, gated: bool, weight: PackedWeight
+) -> Result:
+    width = weight.rows // 2 if gated else weight.rows
     return x.new_empty((x.shape[0], width)), allocate_sum(x, norm_weight)
 
 
-def _run(x: torch.Tensor, *fields: Any) -> Result:
-    result = _allocate(x, *fields)
-    linear_into(result, x, optional_norm(*fields[:3]), PackedWeight(*fields[4:]), fields[3])
+def _run(
+    x: torch.Tensor, residual: Any, norm_weight: Any, eps: float, gated: bool, weight: PackedWeight
+) -> Result:
+    result = _allocate(x, residual, norm_weight, eps, gated, weight)
+    linear_into(result, x, optional_norm(residual, norm_weight, eps), weight, gated)
     return result
 
 
 _op = library.define(
-    f"fused_linear(Tensor x, {fused_add_rms_norm.SCHEMA}, bool gated, {library.weight_schema()})"
+    f"fused_linear(Tensor x, {fused_add_rms_norm.SCHEMA}, bool gated, PackedWeight weight)"
     " -> (Tensor, Tensor)",
     _run,
     _allocate,
@@ -98,5 +102,5 @@ _op = library.define(
 
 def fused_linear(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool) -> Result:
     """With `gated`, the product is silu(the first half of the rows) * the second half."""
-    result: Result = _op(x, *(NO_NORM if norm is None else norm), gated, *weight)
+    result: Result = _op(x, *(NO_NORM if norm is None else norm), gated, weight)
     return result

@@ -37,6 +37,8 @@ def _launch_refusal(x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight) -> st
         return reason
     if (qkvz.columns, qkvz.codes.device) != (ba.columns, ba.codes.device):
         return "qkv/z and b/a differ in input width or device"
+    if qkvz.order is not None or ba.order is not None:
+        return "with act-order, each weight reads x in its own order"
     if min(qkvz.rows, ba.rows) < 2:
         return "the kernels write each product in two parts"
     return linear.call_refusal(x, qkvz)
@@ -64,7 +66,7 @@ def _launch(
     outputs: Sequence[torch.Tensor | None], x: torch.Tensor, norm: object, *weights: PackedWeight
 ) -> None:
     arguments = norm, *map(linear.native_weight, weights), envs.BATCH_INVARIANT.is_on(), *outputs
-    devices.launch("gdn_projection", x.device, linear.as_kernel_input(x), *arguments)
+    devices.launch("gdn_projection", x.device, linear.as_kernel_input(x, weights[0]), *arguments)
 
 
 def project_into(
@@ -78,25 +80,20 @@ def project_into(
         output.copy_(values)
 
 
-def _weights(fields: Sequence[Any]) -> tuple[PackedWeight, PackedWeight]:
-    half = len(fields) // 2
-    return PackedWeight(*fields[:half]), PackedWeight(*fields[half:])
-
-
-def _allocate(x: torch.Tensor, qkv_width: int, *fields: Any) -> Outputs:
-    widths = _widths(*_weights(fields), qkv_width)
+def _allocate(x: torch.Tensor, qkv_width: int, qkvz: PackedWeight, ba: PackedWeight) -> Outputs:
+    widths = _widths(qkvz, ba, qkv_width)
     return tuple(x.new_empty((*x.shape[:-1], width)) for width in (*widths, widths[1]))
 
 
-def _run(x: torch.Tensor, qkv_width: int, *fields: Any) -> Outputs:
-    outputs = _allocate(x, qkv_width, *fields)
-    project_into(outputs, x, *_weights(fields))
+def _run(x: torch.Tensor, qkv_width: int, qkvz: PackedWeight, ba: PackedWeight) -> Outputs:
+    outputs = _allocate(x, qkv_width, qkvz, ba)
+    project_into(outputs, x, qkvz, ba)
     return outputs
 
 
 _op = library.define(
-    f"gdn_projection(Tensor x, int qkv_width, {library.weight_schema('qkvz_')}, "
-    f"{library.weight_schema('ba_')}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "gdn_projection(Tensor x, int qkv_width, PackedWeight qkvz, PackedWeight ba)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     _allocate,
 )
@@ -105,7 +102,7 @@ _op = library.define(
 def gdn_projection(
     x: torch.Tensor, qkvz: PackedWeight, ba: PackedWeight, qkv_width: int
 ) -> Outputs:
-    outputs: Outputs = _op(x, qkv_width, *qkvz, *ba)
+    outputs: Outputs = _op(x, qkv_width, qkvz, ba)
     return outputs
 
 
@@ -120,28 +117,32 @@ def project_stream_into(
     *products, total = outputs
     if x.is_cuda and _launch_refusal(x, qkvz, ba) is None:
         parts = (*products[0].tensor_split([qkvz.rows // 2], 1), *products[1].chunk(2, 1), None)
-        _launch(parts, *fused_linear.kernel_input(x, norm, total), qkvz, ba)
+        _launch(parts, *fused_linear.kernel_input(x, norm, qkvz, total), qkvz, ba)
         return
     x = fused_linear.normed_apart(x, norm, total)
     for product, weight in zip(products, (qkvz, ba), strict=True):
         linear.linear_into(product, x, weight)
 
 
-def _allocate_stream(x: torch.Tensor, *fields: Any) -> Outputs:
-    products = (x.new_empty((x.shape[0], weight.rows)) for weight in _weights(fields[3:]))
-    return *products, fused_linear.allocate_sum(x, fields[1])
+def _allocate_stream(
+    x: torch.Tensor, _: Any, norm_weight: Any, __: float, *weights: PackedWeight
+) -> Outputs:
+    products = (x.new_empty((x.shape[0], weight.rows)) for weight in weights)
+    return *products, fused_linear.allocate_sum(x, norm_weight)
 
 
-def _run_stream(x: torch.Tensor, *fields: Any) -> Outputs:
-    outputs = _allocate_stream(x, *fields)
-    project_stream_into(outputs, x, fused_linear.optional_norm(*fields[:3]), *_weights(fields[3:]))
+def _run_stream(
+    x: torch.Tensor, residual: Any, norm_weight: Any, eps: float, *weights: PackedWeight
+) -> Outputs:
+    outputs = _allocate_stream(x, residual, norm_weight, eps, *weights)
+    norm = fused_linear.optional_norm(residual, norm_weight, eps)
+    project_stream_into(outputs, x, norm, *weights)
     return outputs
 
 
 _stream_op = library.define(
-    f"gdn_stream_projection(Tensor x, {fused_add_rms_norm.SCHEMA}, "
-    f"{library.weight_schema('qkvz_')}, "
-    f"{library.weight_schema('ba_')}) -> (Tensor, Tensor, Tensor)",
+    f"gdn_stream_projection(Tensor x, {fused_add_rms_norm.SCHEMA}, PackedWeight qkvz, "
+    "PackedWeight ba) -> (Tensor, Tensor, Tensor)",
     _run_stream,
     _allocate_stream,
 )
@@ -150,5 +151,5 @@ _stream_op = library.define(
 def project_stream(
     x: torch.Tensor, norm: fused_add_rms_norm.Norm | None, qkvz: PackedWeight, ba: PackedWeight
 ) -> Outputs:
-    outputs: Outputs = _stream_op(x, *(fused_linear.NO_NORM if norm is None else norm), *qkvz, *ba)
+    outputs: Outputs = _stream_op(x, *(fused_linear.NO_NORM if norm is None else norm), qkvz, ba)
     return outputs

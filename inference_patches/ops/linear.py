@@ -1,7 +1,5 @@
 """out = x @ weight.T for FP16 activations and a packed weight, summed in FP32."""
 
-from typing import Any
-
 import torch
 from torch.nn.functional import pad
 
@@ -72,19 +70,21 @@ def native_weight(weight: PackedWeight) -> tuple[object, ...]:
     return weight.format, weight.codes, weight.group_scales, weight.row_scales
 
 
-def as_kernel_input(x: torch.Tensor) -> torch.Tensor:
-    """Aligned rows of whole groups, copied only if x is not that already."""
+def as_kernel_input(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    """Aligned rows of whole groups in the weight's order, copied only if x is not that already."""
+    if weight.order is not None:
+        x = x.index_select(1, weight.order.view(weight.columns))
     padding = -x.shape[1] % packed.GROUP
     return devices.aligned(pad(x, (0, padding)) if padding else x)
 
 
 def dequantized(weight: PackedWeight) -> torch.Tensor:
-    """[K, N], in the workspace until its next use."""
+    """[K, N] with K in the packed order, in the workspace until its next use."""
     device, columns = weight.codes.device, weight.padded_columns
     scratch = workspace.get(device)
     dense = scratch.as_strided((columns, weight.rows), (1, columns))
     if not scratch.is_cuda:
-        return dense.copy_(packed.unpack(weight).T)
+        return dense.copy_(as_kernel_input(packed.unpack(weight)[:, : weight.columns], weight).T)
     devices.launch("dequantize", device, native_weight(weight), columns, scratch)
     return dense
 
@@ -113,7 +113,7 @@ def launch(
     gated: bool = False,
 ) -> None:
     arguments = native_norm, native_weight(weight), gated, envs.BATCH_INVARIANT.is_on(), out
-    devices.launch("linear", x.device, as_kernel_input(x), *arguments)
+    devices.launch("linear", x.device, as_kernel_input(x, weight), *arguments)
 
 
 def linear_into(out: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> None:
@@ -125,26 +125,26 @@ def linear_into(out: torch.Tensor, x: torch.Tensor, weight: PackedWeight) -> Non
     if x.ndim != 2:
         x, out = x.reshape(-1, weight.columns), out.view(-1, weight.rows)
     if not reads_packed(x):
-        _prefill(as_kernel_input(x), weight, out)
+        _prefill(as_kernel_input(x, weight), weight, out)
     elif x.is_cuda:
         launch(out, x, weight)
     else:
         out.copy_(reference(x, weight))
 
 
-def _allocate(x: torch.Tensor, *weight: Any) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], weight[-1].shape[0]))
+def _allocate(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.rows))
 
 
-def _run(x: torch.Tensor, *weight: Any) -> torch.Tensor:
-    out = _allocate(x, *weight)
-    linear_into(out, x, PackedWeight(*weight))
+def _run(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    out = _allocate(x, weight)
+    linear_into(out, x, weight)
     return out
 
 
-_op = library.define(f"linear(Tensor x, {library.weight_schema()}) -> Tensor", _run, _allocate)
+_op = library.define("linear(Tensor x, PackedWeight weight) -> Tensor", _run, _allocate)
 
 
 def linear(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-    out: torch.Tensor = _op(x, *weight)
+    out: torch.Tensor = _op(x, weight)
     return out

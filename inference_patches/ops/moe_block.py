@@ -3,8 +3,7 @@
 A small step takes three launches, with the bits of the eight that it takes unfused.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -43,12 +42,6 @@ def _shared_output(gate_up: torch.Tensor, down: PackedWeight) -> torch.Tensor:
     return out
 
 
-def weights_of(fields: Sequence[Any]) -> tuple[moe.Experts, PackedWeight]:
-    """From the operator's last arguments: the routed experts, and the shared one's down weight."""
-    gate_up, down, shared_down = (PackedWeight(*fields[at : at + 5]) for at in (0, 5, 10))
-    return moe.Experts(gate_up, down), shared_down
-
-
 def _mix(
     x: torch.Tensor,
     logits: torch.Tensor,
@@ -56,9 +49,11 @@ def _mix(
     choices: int,
     renormalizes: bool,
     fused: bool,
-    *fields: Any,
+    routed_gate_up: PackedWeight,
+    routed_down: PackedWeight,
+    down: PackedWeight,
 ) -> torch.Tensor:
-    out, (experts, down) = x.new_empty(x.shape), weights_of(fields)
+    out, experts = x.new_empty(x.shape), moe.Experts(routed_gate_up, routed_down)
     if not len(x):
         return out
     if fused and _is_small(gate_up):
@@ -74,9 +69,7 @@ def _mix(
 # One operator, since Inductor would join the last product and sum, and round once.
 _op = library.define(
     "moe(Tensor x, Tensor logits, Tensor shared_gate_up, int choices, bool renormalizes, "
-    "bool fused, "
-    + ", ".join(map(library.weight_schema, ("gate_up_", "down_", "shared_down_")))
-    + ") -> Tensor",
+    "bool fused, PackedWeight gate_up, PackedWeight down, PackedWeight shared_down) -> Tensor",
     _mix,
     library.allocate_like_first,
 )
@@ -89,6 +82,6 @@ def run(x: torch.Tensor, block: Block, fused: bool) -> torch.Tensor:
         )
     else:
         gate_up, logits = linear.linear(x, block.shared_gate_up), linear.linear(x, block.router)
-    weights = *block.experts.gate_up, *block.experts.down, *block.shared_down
+    weights = *block.experts, block.shared_down
     out: torch.Tensor = _op(x, logits, gate_up, block.choices, block.renormalizes, fused, *weights)
     return out

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.formats.packed import PackedWeight, pack_fp16
+from inference_patches.formats.packed import PackedWeight, concatenate, pack_fp16
 from inference_patches.formats.quantize import pack
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import moe, moe_block, read_floor
@@ -65,11 +65,6 @@ def verify(device: torch.device) -> Iterator[Check]:
         yield same_bits(f"the fused block M={tokens}", [fused], [unfused])
 
 
-def _repeated(weight: PackedWeight, times: int) -> PackedWeight:
-    codes, group_scales, row_scales = (torch.cat([part] * times) for part in weight.tensors())
-    return weight._replace(codes=codes, group_scales=group_scales, row_scales=row_scales)
-
-
 def _bytes(*weights: PackedWeight) -> int:
     return sum(part.nbytes for weight in weights for part in weight.tensors())
 
@@ -109,7 +104,8 @@ def _block_row(tokens: int, layer: moe.Experts, device: torch.device) -> dict[st
 
 def bench(device: torch.device) -> timing.Report:
     moe_block.prepare(device)
-    layer = moe.Experts(*(_repeated(pack(s), _EXPERTS // _DISTINCT) for s in _stored(device)))
+    repeats = _EXPERTS // _DISTINCT
+    layer = moe.Experts(*(concatenate([pack(s)] * repeats) for s in _stored(device)))
     rows = [_row(tokens, layer, device) for tokens in (1, 4, 16, 2048)]
     logits = random_activations(1, _EXPERTS + 1, device)
     router = {"ours": lambda: partial(moe.route, logits, _CHOICES, True)}

@@ -170,7 +170,7 @@ def test_a_call_outside_the_contract_says_why(device, change, message):
 @pytest.mark.parametrize(
     ("change", "of_python", "of_the_binding"),
     [
-        (lambda w: w._replace(format="int4"), "not a packed format", "unknown weight format"),
+        (lambda w: w._replace(format="int3"), "not a packed format", "unknown weight format"),
         (lambda w: w._replace(codes=w.codes[:1]), "not uint8 of shapes", "codes must have shape"),
         (lambda w: w._replace(group_scales=None), "not uint8 of shapes", "must have group scales"),
         (

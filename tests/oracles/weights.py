@@ -1,6 +1,20 @@
 """Stored weights in FP64, from the formats' definitions."""
 
+import re
+
 import torch
+
+from inference_patches.formats.quantize import Integers
+
+# Between them, every width, group size and option.
+INTEGER_FORMATS = [
+    "int4 g128",
+    "int4 g32 zeros",
+    "int4 g64 zeros act-order",
+    "int4 zeros",
+    "int8 g64",
+    "int8 g16 zeros",
+]
 
 
 def small_float(codes, exponent_bits, fraction_bits):
@@ -12,8 +26,35 @@ def small_float(codes, exponent_bits, fraction_bits):
     return magnitude * (1 - 2 * (codes >> (exponent_bits + fraction_bits)))
 
 
+def _dense_integers(bits, codes, scales, zeros, group_size, group_index):
+    inputs = torch.arange(codes.shape[1] * 8 // bits)
+    values = codes.cpu().long()[:, inputs * bits // 8] // 2 ** (inputs * bits % 8) % 2**bits
+    groups = inputs // (group_size or len(inputs)) if group_index is None else group_index.cpu()
+    groups = groups.view(-1, len(inputs))
+    groups = groups.repeat_interleave(len(codes) // len(groups), dim=0).long()
+    zeros = 2 ** (bits - 1) if zeros is None else zeros.cpu().long().gather(1, groups)
+    return (values - zeros) * scales.cpu().double().gather(1, groups)
+
+
+def _random_integers(format, gains, columns, device, experts):
+    """As "int4 g32 zeros act-order". With no group size it is by channel."""
+    bits, group_size = map(int, re.match(r"int(\d)(?: g(\d+))?", format).groups(default=0))
+    shape = len(gains), -(-columns // (group_size or columns))
+    codes = torch.randint(256, (len(gains), columns * bits // 8), dtype=torch.uint8)
+    scales = (4 * torch.randn(shape) * gains / 2**bits).to(
+        torch.half if "zeros" in format else torch.bfloat16
+    )
+    zeros = torch.randint(2**bits, shape).byte().to(device) if "zeros" in format else None
+    index = None
+    if "act-order" in format:
+        index = (torch.rand(experts, columns).argsort() // group_size).int().squeeze(0).to(device)
+    return Integers(bits, codes.to(device), scales.to(device), zeros, group_size, index)
+
+
 def dense(stored):
-    """`stored` maps the last part of each tensor's name to the tensor."""
+    """`stored` maps the last part of each tensor's name to the tensor, unless it is of integers."""
+    if isinstance(stored, Integers):
+        return _dense_integers(*stored)
     stored = {name: tensor.cpu() for name, tensor in stored.items()}
     if "weight_packed" in stored:
         nibbles = stored["weight_packed"]
@@ -31,7 +72,7 @@ def dense(stored):
     return stored["weight"].double()
 
 
-def random_stored(format, rows, columns, device="cpu"):
+def random_stored(format, rows, columns, device="cpu", experts=1):
     """Any finite code and scale, with a multiplier per row that keeps outputs near 1."""
 
     def e4m3(*size):
@@ -39,6 +80,8 @@ def random_stored(format, rows, columns, device="cpu"):
         return codes.to(torch.uint8).view(torch.float8_e4m3fn)
 
     gains = (0.5 + torch.rand(rows, 1)) / columns**0.5
+    if format.startswith("int"):
+        return _random_integers(format, gains, columns, device, experts)
     if format == "fp16":
         stored = {"weight": (torch.randn(rows, columns) * gains).half()}
     elif format == "fp8":

@@ -7,8 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.model_executor.layers.linear import LinearBase
 
-from inference_patches.formats.packed import PackedWeight
-from inference_patches.ops import act_and_mul, linear, moe, moe_block
+from inference_patches.ops import act_and_mul, library, linear, moe
 
 
 class _Peaks(TorchDispatchMode):
@@ -32,8 +31,8 @@ class _Peaks(TorchDispatchMode):
 
     def _note_experts(self, x: torch.Tensor, logits: torch.Tensor, *rest: Any) -> None:
         """What their kernels keep to themselves is worked out again."""
-        shared_gate_up, choices, renormalizes, _, *fields = rest
-        experts, shared_down = moe_block.weights_of(fields)
+        shared_gate_up, choices, renormalizes, _, gate_up, down, shared_down = rest
+        experts = moe.Experts(gate_up, down)
         chosen = moe.route(logits, choices, renormalizes).chosen
         for number in chosen.unique().tolist():
             rows = x[(chosen == number).any(dim=1)]
@@ -49,11 +48,11 @@ class _Peaks(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         name = op.__name__.partition(".")[0] if op.namespace == "inference_patches" else None
         if name in ("linear", "fused_linear"):
-            weight = PackedWeight(*args[-5:])
+            *_, weight = library.arguments_of(name, args)
             out = result if name == "linear" else linear.linear(args[0], weight)
             self.note_linear(self._names.get(weight.codes.data_ptr(), "lm_head"), args[0], out)
         elif name == "moe":
-            self._note_experts(*args)
+            self._note_experts(*library.arguments_of(name, args))
         elif name == "vllm_all_reduce_norm":
             self.note(f"{self._last} output", (result[1] - args[2]).half())  # summed over the ranks
         return result

@@ -26,7 +26,7 @@ from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.formats import packed, quantize, stored_linear
-from inference_patches.formats.packed import QUAD, PackedWeight, pack_fp16
+from inference_patches.formats.packed import ROW_GROUP, PackedWeight, pack_fp16
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
 from inference_patches.plan import Plan
@@ -38,8 +38,16 @@ ShardId = int | str | tuple[int, ...] | None
 
 def packed_weight(layer: Any) -> PackedWeight:
     held = layer._parameters  # a module's attributes are slow to find
-    tensors = held["weight"], held["group_scales"], held["row_scales"]
-    return PackedWeight(layer.packed_format, layer.packed_columns, *tensors)
+    return PackedWeight(
+        format=layer.packed_format,
+        columns=layer.packed_columns,
+        codes=held["weight"],
+        group_scales=held["group_scales"],
+        row_scales=held["row_scales"],
+        group_size=layer.packed_group_size,
+        zeros=held["zeros"],
+        order=held["order"],
+    )
 
 
 def refuse_codes(layer: Any, prefix: str) -> None:
@@ -66,10 +74,12 @@ class PackedMethod(LinearMethodBase):
             raise SetupError(f"{getattr(layer, 'prefix', 'lm_head')} cannot be packed: {reason}.")
         linear.prepare(weight.codes.device)
         layer.packed_format, layer.packed_columns = weight.format, weight.columns
-        # The codes are called `weight` because vLLM's LoRA wrappers find the device through it.
-        for name, tensor in zip(("weight", "group_scales", "row_scales"), weight[2:], strict=True):
+        layer.packed_group_size = weight.group_size
+        for name in packed.TENSOR_FIELDS:
+            tensor = getattr(weight, name)
             parameter = None if tensor is None else torch.nn.Parameter(tensor, requires_grad=False)
-            layer.register_parameter(name, parameter)
+            # vLLM's LoRA wrappers find the device through `weight`.
+            layer.register_parameter("weight" if name == "codes" else name, parameter)
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("This method adopts a layer whose weights already exist.")
@@ -108,13 +118,13 @@ def is_linear(module: Any) -> bool:
 
 
 def row_ranges(layer: Any) -> Iterator[torch.Tensor]:
-    """A layer's matrix in FP32, some quads at a time."""
+    """A layer's matrix in FP32, some rows at a time."""
     if not is_packed(layer):
         matrix = layer.weight.data
-        step = QUAD * max(1, _VALUES_AT_ONCE // (QUAD * matrix.shape[1]))
+        step = ROW_GROUP * max(1, _VALUES_AT_ONCE // (ROW_GROUP * matrix.shape[1]))
         return (rows.float() for rows in matrix.split(step))
     weight = packed_weight(layer)
-    step = QUAD * max(1, _VALUES_AT_ONCE // (QUAD * weight.columns))
+    step = ROW_GROUP * max(1, _VALUES_AT_ONCE // (ROW_GROUP * weight.columns))
     ranges = (weight.row_range(start, start + step) for start in range(0, weight.rows, step))
     return (packed.unpack(rows)[:, : weight.columns] for rows in ranges)
 
@@ -206,11 +216,11 @@ class QuantizedMethod(PackedMethod):
                 f"that work for this layer: {', '.join(map(str, [1, *sizes]))}."
             )
         is_whole = len(self.shard_rows) == 1 and rank_outputs == outputs
-        is_cut = any(rows % QUAD for rows in self.shard_rows)
+        is_cut = any(rows % ROW_GROUP for rows in self.shard_rows)
         if self.scheme.format == "fp8_block" and is_cut and not is_whole:
             raise CheckpointError(
                 f"{self.stored_names[0]}: a rank's rows, {self.shard_rows}, are not multiples of "
-                f"{QUAD}, as block FP8 needs. Use a smaller tensor-parallel size."
+                f"{ROW_GROUP}, as block FP8 needs. Use a smaller tensor-parallel size."
             )
 
     def _shards(self, shard_id: ShardId) -> tuple[int, ...]:
