@@ -18,6 +18,17 @@ Declared = Scheme | str  # a string describes a scheme that is not ours
 VLLM_METHODS = ("gptq", "auto-round", "bitsandbytes", "gguf")
 _UNQUANTIZED = "16-bit"
 _EVERYTHING = Patterns(["*"])
+# The values of --quantization that only say what a checkpoint is, by its method or by a format.
+_OPTIONS = {
+    "modelopt": ("modelopt_fp4", "modelopt_mixed"),
+    "compressed-tensors": ("compressed_tensors",),
+    "auto-round": ("auto_round", "inc"),
+    **dict.fromkeys(("fp8", "fp8_block"), ("fp8",)),
+    **dict.fromkeys(
+        ("int4", "int8", "awq", "gptq"),
+        ("awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin", "moe_wna16"),
+    ),
+}
 
 
 def no_kernel(finding: str) -> CheckpointError:
@@ -51,6 +62,20 @@ class Declaration:
             return None
         found = next((scheme for targets, scheme in self.targets if targets.match(module)), None)
         return found and (self.foreign or found)
+
+    def is_named_by(self, option: str) -> bool:
+        formats = (scheme.format for _, scheme in self.targets if isinstance(scheme, Scheme))
+        options = (each for key in (self.method, *formats) for each in _OPTIONS.get(key, ()))
+        return self.is_quantized and option.lower() in (self.method, *options)
+
+    def with_option(self, option: str | None) -> "Declaration":
+        """Under --quantization, which recipes for other servers often repeat for no reason."""
+        if option and self.is_packed and not self.is_named_by(option):
+            raise CheckpointError(
+                f"--quantization is {option}, and the checkpoint is already quantised, as "
+                f"{self.method}. Drop the option."
+            )
+        return self
 
     def require_volta_kernels(self, has_tensors: bool) -> None:
         declared = [] if has_tensors else [s for _, s in self.targets if isinstance(s, str)]

@@ -97,7 +97,7 @@ def _headers_on_disk(folder: Path, selection: Selection) -> dict[str, Header]:
     found = shards.read(folder, selection.loads)
     if not found and not any(file for pattern in _OTHER_WEIGHTS for file in folder.glob(pattern)):
         raise CheckpointError(f"{folder / 'model.safetensors'} is missing. Download it again.")
-    return {name: shard.headers[name] for shard in found for name in shard.taken}
+    return {name: header for shard in found for name, header in shard.placed_headers().items()}
 
 
 def _quantization_config(folder: Path, config: dict[str, Any]) -> Any:
@@ -157,5 +157,6 @@ def read(model: str, revision: str | None = None, selection: Selection | None = 
     else:
         headers = _headers_on_hub(model, revision)
     declared = declaration.read(_quantization_config(folder, config))
+    declared = declared.with_option(selection.quantization)
     _require_few_enough_layers(checkpoint := Checkpoint(folder, config, declared, headers))
     return checkpoint

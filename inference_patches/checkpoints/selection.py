@@ -17,6 +17,7 @@ class Selection:
     draft: bool = False
     tokenizer: bool = True
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
+    quantization: str | None = None  # as --quantization gives it
 
     def loads(self, name: str) -> bool:
         if names.is_draft(name):
@@ -49,4 +50,5 @@ def of_options(model: str, options: Mapping[str, Any]) -> Selection:
         tokenizer=options.get("tokenizer") in (None, model)
         and not options.get("skip_tokenizer_init"),
         overrides=overrides if isinstance(overrides, dict) else {},
+        quantization=options.get("quantization"),
     )

@@ -34,6 +34,7 @@ _MAP_NORESERVE = 0x4000  # without it, Linux refuses to map a file larger than i
 class Header(NamedTuple):
     dtype: torch.dtype
     shape: list[int]
+    place: tuple[Path, int] | None = None  # its file and first byte, once it is on the disk
 
     @classmethod
     def parse(cls, dtype: str, shape: list[int]) -> "Header":
@@ -46,6 +47,16 @@ class Header(NamedTuple):
     @property
     def values(self) -> int:
         return math.prod(self.shape)
+
+    def contents(self) -> torch.Tensor | None:
+        """For the few small tensors that describe a layer, such as its order of inputs."""
+        if self.place is None or not self.values:
+            return None
+        file, start = self.place
+        with file.open("rb") as opened:
+            opened.seek(start)
+            data = bytearray(opened.read(self.values * self.dtype.itemsize))
+        return torch.frombuffer(data, dtype=self.dtype).view(self.shape)
 
 
 class Shard(NamedTuple):
@@ -61,6 +72,11 @@ class Shard(NamedTuple):
             spans[name], start = range(start, start + size), start + size
         return spans
 
+    def placed_headers(self) -> dict[str, Header]:
+        """Of the taken tensors."""
+        spans = self.spans()
+        return {n: self.headers[n]._replace(place=(self.file, spans[n].start)) for n in self.taken}
+
     def mapped(self) -> mmap.mmap:
         with self.file.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -68,7 +84,7 @@ class Shard(NamedTuple):
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         data, spans = self.mapped(), self.spans()
         for name in self.taken:
-            dtype, shape = header = self.headers[name]
+            dtype, shape, _ = header = self.headers[name]
             if not header.values:
                 yield name, torch.empty(shape, dtype=dtype)
                 continue

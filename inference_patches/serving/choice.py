@@ -46,7 +46,7 @@ def _is_our_speculation(given: Options, model: str) -> bool:
 def _option_reason(given: Options, model: str) -> str | None:
     chosen, flags = selection.of_options(model, given), launch.feature_flags()
     own_kernels = (
-        *("quantization", "enable_sleep_mode", "enable_expert_parallel", "kv_transfer_config"),
+        *("enable_sleep_mode", "enable_expert_parallel", "kv_transfer_config"),
         *("cpu_offload_gb", "offload_group_size", "kv_offloading_size"),
     )
     reasons = {

@@ -31,7 +31,6 @@ _UNCOUNTED_OPTIONS = (
     "mamba_ssm_cache_dtype",
     "num_gpu_blocks_override",
     "offload_group_size",
-    "quantization",
 )
 
 

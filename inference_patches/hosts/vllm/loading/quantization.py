@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import fp8, modelopt, register_quantization_config
@@ -16,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from inference_patches.checkpoints import declaration, names
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.formats.schemes import Scheme
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers.linear import QuantizedMethod, refuse_codes
 from inference_patches.hosts.vllm.log import logger
 
@@ -116,7 +117,19 @@ CONFIGS = {
 }
 
 
+def _let_the_checkpoint_choose_its_config() -> None:
+    """Until vLLM takes every name of a checkpoint's format for --quantization."""
+
+    @patching.wrap(ModelConfig, "_verify_quantization")
+    def choosing(verify: Any, config: Any) -> None:
+        declared = declaration.read(config.model_arch_config.quantization_config)
+        if config.quantization and declared.is_packed and declared.is_named_by(config.quantization):
+            config.quantization = None
+        verify(config)
+
+
 def register() -> None:
+    _let_the_checkpoint_choose_its_config()
     # vLLM would warn of each replacement, in every process.
     registry_logger = logging.getLogger(register_quantization_config.__module__)
     was_disabled, registry_logger.disabled = registry_logger.disabled, True
