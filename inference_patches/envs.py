@@ -13,6 +13,11 @@ _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no", "")
 
 
+def _text(name: str) -> str:
+    """`docker --env-file` and systemd hand over quotes and line ends as they were typed."""
+    return os.environ.get(name, "").strip().strip("'\"")
+
+
 @dataclass(frozen=True)
 class Flag:
     name: str
@@ -22,9 +27,7 @@ class Flag:
         return self.name in os.environ
 
     def is_on(self) -> bool:
-        typed = os.environ.get(self.name, "")
-        # `docker --env-file` and systemd hand over quotes and line ends as they were typed.
-        value = typed.strip().strip("'\"").lower()
+        typed, value = os.environ.get(self.name, ""), _text(self.name).lower()
         if value not in _ON + _OFF:
             raise SetupError(f"{self.name}={typed!r} is neither on nor off: set it to 1 or 0.")
         return value in _ON
@@ -91,6 +94,27 @@ VLLM_FLAGS = (
     ANY_DEVICE,
 )
 FLAGS = (*VLLM_FLAGS, DSV4_QUERY_RMS_FIXED_TREE)
+
+# The server's own settings, which choose no route.
+NO_KEY = Flag("INFERENCE_PATCHES_NO_KEY", "Serve other machines with no key.")
+ALLOWED_HOSTS = "INFERENCE_PATCHES_ALLOWED_HOSTS"
+MAX_BODY_MIB = "INFERENCE_PATCHES_MAX_BODY_MIB"
+
+
+def allowed_hosts() -> list[str]:
+    """Names that a server with no key answers to, such as its proxy's."""
+    return [
+        word.split("://")[-1].strip("/") for word in _text(ALLOWED_HOSTS).replace(",", " ").split()
+    ]
+
+
+def max_body_mib() -> int:
+    typed = _text(MAX_BODY_MIB) or "64"
+    if not typed.isdecimal() or not int(typed):
+        raise SetupError(
+            f"{MAX_BODY_MIB}={typed!r} is no size: give a whole number of MiB, such as 128."
+        )
+    return int(typed)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "inference_patches"
 LAYERS = [
-    {"errors", "secret_options", "__init__"},
+    {"errors", "__init__"},
     {"envs"},
     {"releases"},
-    {"runtime"},
-    {"formats"},
+    {"formats", "runtime"},
     {"ops", "checkpoints"},
     {"synthetic", "plan"},
     {"hosts", "dsv4"},

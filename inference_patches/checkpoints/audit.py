@@ -1,7 +1,5 @@
 """All that can be known of a checkpoint before its weights load. `doctor` and the loader ask."""
 
-from collections.abc import Callable
-
 from inference_patches.checkpoints import architecture, documents, names, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
@@ -23,10 +21,8 @@ def has_draft_layer(checkpoint: Checkpoint) -> bool:
     return checkpoint.has_gdn_layers and any(map(names.is_draft, checkpoint.headers))
 
 
-def check(
-    checkpoint: Checkpoint, selection: Selection, on_volta: bool, warn: Callable[[str], object]
-) -> Layout:
-    """Returns the layout of what is loaded. `warn` hears of each check that cannot be made."""
+def check(checkpoint: Checkpoint, selection: Selection, on_volta: bool) -> Layout:
+    """Returns the layout of what is loaded."""
     lacks_draft = checkpoint.headers and not has_draft_layer(checkpoint)
     if selection.draft and checkpoint.has_gdn_layers and lacks_draft:
         raise CheckpointError(
@@ -37,12 +33,11 @@ def check(
     layout.check()
     if on_volta:
         layout.require_volta_kernels(checkpoint.has_gdn_layers)
-    if reason := architecture.check(checkpoint, selection, layout.sizes()):
-        warn(f"Its tensors were not compared with config.json, since {reason}.")
+    architecture.check(checkpoint, selection, layout.sizes())
 
     documents.read_object(checkpoint.folder / "generation_config.json")
     if selection.tokenizer:
-        tokenizer_files.check_tokenizer(checkpoint.folder, warn)
+        tokenizer_files.check_tokenizer(checkpoint.folder)
     if selection.vision and checkpoint.has_gdn_layers and "vision_config" in checkpoint.config:
         tokenizer_files.check_processors(checkpoint.folder)
     return layout

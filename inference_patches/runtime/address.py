@@ -1,13 +1,18 @@
 """Where a server listens, from the options of `vllm serve`."""
 
 import errno
+import ipaddress
+import os
 import socket
 from collections.abc import Mapping
 from typing import Any
 
+from inference_patches import envs
 from inference_patches.errors import SetupError
 
+LOOPBACK = "127.0.0.1"
 _PORT = 8000
+_CLAIM = "INFERENCE_PATCHES_CLAIMED_PORT"  # hands a claim on through an exec
 
 
 def url(options: Mapping[str, Any]) -> str:
@@ -36,3 +41,50 @@ def require_free(options: Mapping[str, Any]) -> None:
         }
         other = f"{host} is not an address of this machine. Give --host 127.0.0.1, or 0.0.0.0."
         raise SetupError(cures.get(error.errno or 0, other)) from None
+
+
+def claim(options: Mapping[str, Any]) -> None:
+    """Holds the port for the life of this process: a server listens only once it has loaded."""
+    require_free(options)
+    if options.get("uds") or options.get("headless") or not (port := options.get("port", _PORT)):
+        return
+    host = options.get("host")
+    host = LOOPBACK if host in (None, "", "0.0.0.0", "::", "localhost") else host
+    name = f"inference-patches {host} {port}"
+    if os.environ.get(_CLAIM) == (ours := f"{name} {os.getpid()}"):
+        return
+    # A name in Linux's abstract namespace needs no file, and goes with its process.
+    with socket.socket(socket.AF_UNIX) as holder:
+        try:
+            holder.bind("\0" + name)
+        except OSError:
+            raise SetupError(
+                f"Port {port} is taken by another server, which is still loading. Wait for it or "
+                "stop it, or give another port with --port."
+            ) from None
+        os.set_inheritable(holder.detach(), True)
+    os.environ[_CLAIM] = ours
+
+
+def has_key(options: Mapping[str, Any]) -> bool:
+    return any(options.get("api_key") or [os.environ.get("VLLM_API_KEY")])
+
+
+def is_local(options: Mapping[str, Any]) -> bool:
+    """Whether only this machine can reach it."""
+    try:
+        found = socket.getaddrinfo(options.get("host") or "0.0.0.0", None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(place[0]).is_loopback for *_, place in found)
+
+
+def require_safe(options: Mapping[str, Any]) -> None:
+    """Also reads the server's own settings, so that a fault in them shows before the load."""
+    envs.max_body_mib()
+    is_guarded = options.get("uds") or options.get("headless") or has_key(options)
+    if not (envs.NO_KEY.is_on() or is_guarded or is_local(options)):
+        raise SetupError(
+            f"--host {options.get('host')} lets anyone who reaches this machine use the server. "
+            f"Set a key in VLLM_API_KEY, or, on a network that you trust, {envs.NO_KEY.name}=1."
+        )

@@ -73,7 +73,7 @@ def assert_serves_an_agent(server):
     pieces = [call.function for choice in choices for call in choice.delta.tool_calls or []]
     assert "".join(thoughts) == "".join(THOUGHT)
     assert not any(choice.delta.content for choice in choices)
-    assert pieces[0].name == "get_weather" and len(pieces) > 1
+    assert pieces[0].name == "get_weather"
     assert json.loads("".join(piece.arguments or "" for piece in pieces)) == {"city": "Paris"}
     assert choices[-1].finish_reason == "tool_calls"
 

@@ -132,7 +132,7 @@ def instructions_are_all_in_the_prompt_and_leave_earlier_turns_as_they_were(clie
 def earlier_reasoning_is_in_the_prompt_under_either_name(clients):
     for name in ("reasoning", "reasoning_content"):
         earlier = {"role": "assistant", "content": "Warm.", name: "PONDERED"}
-        assert "<think>PONDERED</think>" in clients.prompt([QUESTION, earlier, QUESTION])
+        assert "<think>PONDERED\n</think>" in clients.prompt([QUESTION, earlier, QUESTION])
 
 
 @check

@@ -5,6 +5,7 @@ plugin. So imports are late, and whatever must stop the start is raised from `re
 """
 
 from inference_patches import envs
+from inference_patches.hosts.vllm import api
 from inference_patches.hosts.vllm.log import logger
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.releases import BY_VERSION, installed_version
@@ -54,4 +55,6 @@ def platform_class() -> str | None:
     is_flagged = any(flag.is_set() for flag in envs.VLLM_FLAGS)
     if not is_flagged or fork_notice() or installed_version() not in BY_VERSION:
         return None
+    if envs.feature_flags():
+        api.before_imports()
     return adapter().platform()

@@ -15,7 +15,7 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.reasoning.qwen3_reasoning_parser import Qwen3ReasoningParser
 
 from inference_patches.hosts.vllm import patching
-from inference_patches.hosts.vllm.api.conversation import EFFORTS
+from inference_patches.hosts.vllm.api.requests.conversation import EFFORTS
 
 _is_thinking_off = contextvars.ContextVar("is_thinking_off", default=False)
 

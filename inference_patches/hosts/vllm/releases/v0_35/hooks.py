@@ -9,7 +9,7 @@ import torch
 
 from inference_patches.envs import FeatureFlags
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm import api, patching
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import hyper_connection
 from inference_patches.plan import Plan, refusals
 from inference_patches.releases import V0_19, V0_35
@@ -42,14 +42,6 @@ def register(flags: FeatureFlags) -> None:
     command = sys.modules.get("vllm.entrypoints.cli.serve")
     if command and not flags.hyper_connection:  # whose models the older release lacks
         patching.wrap(command.ServeSubcommand, "cmd")(_name_the_way_out)
-    if api.is_this_process():
-        from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-
-        # It would move them to the top, so that each new one would cost the whole cached prefix.
-        @patching.wrap(AnthropicServingMessages, "_should_merge_inline_system")
-        def leaving_them_in_place(should_merge: Any, serving: Any, renderer: Any) -> bool:
-            return not api.is_mended(renderer.renderer) and should_merge(serving, renderer)
-
     # It would warn of every tensor of a BF16 checkpoint.
     logging.getLogger("vllm.model_executor.models.utils").addFilter(
         lambda record: not record.getMessage().endswith(_CAST_TO_FP16)

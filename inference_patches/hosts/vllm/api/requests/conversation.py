@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 Message = Mapping[str, Any]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_INSTRUCTING = ("system", "developer")
+INSTRUCTING = ("system", "developer")
 
 
 def _takes(template: str, roles: Sequence[str], **settings: Any) -> bool:
@@ -50,6 +50,14 @@ def _with_reasoning(message: Message) -> Message:
     return message
 
 
+def _is_a_query(message: Message) -> bool:
+    """Qwen's templates take a user's message that looks like a tool's result for one."""
+    if message.get("role") != "user":
+        return False
+    text = "".join(str(part.get("text", "?")) for part in _parts(message)).strip()
+    return not (text.startswith("<tool_response>") and text.endswith("</tool_response>"))
+
+
 @dataclass(frozen=True)
 class Template:
     """What a chat template takes."""
@@ -58,6 +66,7 @@ class Template:
     opening_roles: tuple[str, ...]  # of instructions before the first turn
     several_opening: bool
     later_roles: tuple[str, ...]  # of instructions between turns
+    needs_a_query: bool = False
 
     def fit_effort(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """`settings` are the template's arguments. Of two efforts as near, the higher is taken."""
@@ -80,23 +89,27 @@ class Template:
 
     def _fit_later(self, message: Message) -> Message:
         """An instruction stays in its place. At the top it would cost the whole cached prefix."""
-        if (role := message.get("role")) not in _INSTRUCTING or role in self.later_roles:
+        if (role := message.get("role")) not in INSTRUCTING or role in self.later_roles:
             return _with_reasoning(message)
         return {**message, "role": "system" if "system" in self.later_roles else "user"}
 
     def fit_messages(self, messages: Sequence[Message]) -> list[Message]:
-        opening = list(itertools.takewhile(lambda m: m.get("role") in _INSTRUCTING, messages))
-        return [*self._fit_opening(opening), *map(self._fit_later, messages[len(opening) :])]
+        opening = list(itertools.takewhile(lambda m: m.get("role") in INSTRUCTING, messages))
+        later = list(map(self._fit_later, messages[len(opening) :]))
+        if self.needs_a_query and not any(map(_is_a_query, later)):
+            later.insert(0, {"role": "user", "content": ""})
+        return [*self._fit_opening(opening), *later]
 
 
 @functools.lru_cache(maxsize=16)
 def probe(template: str) -> Template:
     takes = functools.partial(_takes, template)
     if not takes(["user"]):  # it wants more than we know to give, so nothing is changed
-        return Template(EFFORTS, _INSTRUCTING, True, _INSTRUCTING)
+        return Template(EFFORTS, INSTRUCTING, True, INSTRUCTING)
     return Template(
         tuple(effort for effort in EFFORTS if takes(["user"], reasoning_effort=effort)),
-        tuple(role for role in _INSTRUCTING if takes([role, "user"])),
+        tuple(role for role in INSTRUCTING if takes([role, "user"])),
         takes(["system", "system", "user"]),
-        tuple(role for role in _INSTRUCTING if takes(["user", "assistant", role, "user"])),
+        tuple(role for role in INSTRUCTING if takes(["user", "assistant", role, "user"])),
+        not takes(["assistant"]),
     )
