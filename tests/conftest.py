@@ -1,3 +1,5 @@
+import contextlib
+import inspect
 import os
 
 import pytest
@@ -8,7 +10,7 @@ from inference_patches import envs
 from inference_patches.runtime import devices
 from inference_patches.serving.launch import LOOPBACK, SILENT
 from inference_patches.synthetic import shapes, writer
-from tests.support.tensors import AS_V100, GPUS
+from tests.support.tensors import AS_V100, EMULATED, KERNELS
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -24,8 +26,18 @@ def pytest_configure(config):
         del os.environ[name]
 
 
+def _is_slow_to_emulate(item):
+    conditions = (marker.args[0] for marker in item.iter_markers("slow_to_emulate"))
+    return item.get_closest_marker("emulated") and any(
+        when(*(item.callspec.params[name] for name in inspect.signature(when).parameters))
+        for when in conditions
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if _is_slow_to_emulate(item):
+            item.add_marker(pytest.mark.full)
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
         elif item.get_closest_marker("full") and not config.getoption("--full"):
@@ -36,6 +48,12 @@ def pytest_collection_modifyitems(config, items):
 def _kernel_build(request):
     parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     devices.imitate_v100(parameters.get("device") == AS_V100)
+    with contextlib.ExitStack() as stack:
+        if request.node.get_closest_marker("emulated"):
+            from tests.emulator import v100
+
+            stack.enter_context(v100.emulating(seed=request.node.name))
+        yield
 
 
 @pytest.fixture
@@ -43,13 +61,13 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(devices, "gpus", list)
 
 
-@pytest.fixture(scope="session", params=["cpu", *GPUS])
+@pytest.fixture(scope="session", params=["cpu", *KERNELS])
 def device(request):
-    """The references on a CPU and the kernels on a GPU, under the same tests."""
+    """The references on a CPU and the kernels on the emulator and a GPU, under the same tests."""
     from inference_patches.ops import hc
     from inference_patches.suites.decode import samples
 
-    device = torch.device("cpu" if request.param == "cpu" else "cuda:0")
+    device = torch.device("cpu" if request.param in ("cpu", EMULATED) else "cuda:0")
     samples.prepare(device)
     hc.prepare(device)
     return device

@@ -12,7 +12,7 @@ from inference_patches.runtime import devices, workspace
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
 from tests.oracles.attention import exact_attention, nearest_e4m3
 from tests.oracles.weights import roundings
-from tests.support.tensors import ON_KERNELS, poisoned, same_bits
+from tests.support.tensors import ON_GPUS, ON_KERNELS, poisoned, same_bits, slow_to_emulate
 
 PREFILL_LIMIT = 2.5  # it rounds the weights too
 CACHES = pytest.mark.parametrize("e4m3", [False, True], ids=["fp16", "e4m3"])
@@ -62,6 +62,7 @@ def free_pages_before(drawn, window):
 @pytest.mark.parametrize("size", attention.HEAD_SIZES)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (9, 3), (6, 1), (14, 2), (12, 1)])
 @pytest.mark.parametrize("most", [1, 16])
+@slow_to_emulate(lambda heads, most: heads > 9 or (most > 1 and heads != 6))
 def test_decode_of_a_ragged_batch(device, e4m3, size, heads, kv_heads, most):
     lengths = [1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 300]
     sequences = [(min(length, 1 + length % most), length) for length in lengths]
@@ -70,12 +71,13 @@ def test_decode_of_a_ragged_batch(device, e4m3, size, heads, kv_heads, most):
 
 @CACHES
 @KERNELS
+@slow_to_emulate(lambda e4m3, queries: e4m3 or queries > 1)
 def test_decode_round_the_edges_of_large_blocks(device, e4m3, queries):
     lengths = [784 * blocks + more for blocks in (1, 2, 3) for more in (-1, 0, 1, 2)]
     assert_decode_is_exact(sample(RANK_OF_27B, [(queries, n) for n in lengths], e4m3, device))
 
 
-@ON_KERNELS
+@ON_GPUS
 @CACHES
 @pytest.mark.parametrize("heads", [RANK_OF_27B, Heads(32, 8, 128, 16), Heads(8, 4, 64, 48)])
 def test_decode_round_the_edges_of_the_splits(device, e4m3, heads):
@@ -92,6 +94,7 @@ def test_decode_round_the_edges_of_the_splits(device, e4m3, heads):
 @CACHES
 @pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize("window", [0, 1, 5, 16, 17, 128, 129, 2048])
+@slow_to_emulate(lambda e4m3, window: e4m3 or window not in (0, 17, 129))
 def test_decode_round_the_edges_of_a_window(device, e4m3, is_causal, window):
     lengths = [8, *(window + more for more in (8, 9, 22, 23, 24, 71, 72, 135, 700))]
     drawn = sample(Heads(8, 2, 128, 16), [(8, n) for n in lengths] + [(1, 99)], e4m3, device)
@@ -101,6 +104,7 @@ def test_decode_round_the_edges_of_a_window(device, e4m3, is_causal, window):
 
 
 @given(data=st.data())
+@slow_to_emulate()
 def test_decode_of_any_shape(device, data):
     kv_heads, group = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 17))
     size, block = data.draw(st.sampled_from(attention.HEAD_SIZES)), data.draw(st.integers(1, 5))
@@ -127,6 +131,7 @@ def test_scores_far_apart_and_ever_rising(device, queries):
 @ON_KERNELS
 @KERNELS
 @pytest.mark.parametrize("is_invariant", ["0", "1"])
+@slow_to_emulate()
 def test_more_than_the_workspace_holds_at_once(device, queries, is_invariant, monkeypatch):
     small = workspace.get(device)[: 2 << 20]
     monkeypatch.setattr(workspace, "get", lambda device: small)
@@ -139,6 +144,7 @@ def test_more_than_the_workspace_holds_at_once(device, queries, is_invariant, mo
 
 @CACHES
 @pytest.mark.parametrize(("length", "window"), [(130, 0), (5124, 0), (20482, 0), (900, 250)])
+@slow_to_emulate(lambda length: length > 900)
 def test_an_invariant_query_has_the_same_bits_alone_among_drafts_and_in_prefill(
     device, e4m3, length, window, monkeypatch
 ):
@@ -175,7 +181,7 @@ def test_a_graphs_empty_sequence_gets_zeros(device, queries):
     assert not out[queries : 2 * queries + 1].any() and out.isfinite().all()
 
 
-@ON_KERNELS
+@ON_GPUS
 @CACHES
 @KERNELS
 def test_one_graph_serves_any_length_up_to_256k(device, e4m3, queries):
@@ -212,6 +218,9 @@ def route(request, monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "prefix"), [(9, 0), (130, 0), (33, 1023), (33, 1024), (17, 2999), (20, 8180)]
 )
+@slow_to_emulate(
+    lambda route, heads, prefix: prefix > 3000 or (route == "pages" and heads.size > 64)
+)
 def test_prefill_after_any_prefix(device, route, e4m3, heads, tokens, prefix):
     drawn = sample(heads, [(tokens, tokens + prefix)], e4m3, device)
     assert roundings(prefilled(drawn), exact(drawn, 0)) <= PREFILL_LIMIT
@@ -220,6 +229,7 @@ def test_prefill_after_any_prefix(device, route, e4m3, heads, tokens, prefix):
 @CACHES
 @pytest.mark.parametrize("route", ["products"], indirect=True)
 @pytest.mark.parametrize("length", [333, 384, 385, 4000])
+@slow_to_emulate(lambda length: length > 385)
 def test_prefill_in_several_windows_and_slices(device, route, e4m3, length, monkeypatch):
     small = workspace.get(device)[:200_000]
     monkeypatch.setattr(workspace, "get", lambda device: small)
@@ -230,6 +240,7 @@ def test_prefill_in_several_windows_and_slices(device, route, e4m3, length, monk
 
 @CACHES
 @pytest.mark.parametrize("mask", [(1, True), (100, True), (100, False), (0, False), (700, True)])
+@slow_to_emulate(lambda e4m3, mask: e4m3 or mask != (100, False))
 def test_prefill_with_a_window_or_in_a_block(device, e4m3, mask):
     drawn, mask = sample(Heads(8, 2, 128, 16), [(400, 701)], e4m3, device), attention.Mask(*mask)
     if mask.window:
@@ -254,7 +265,7 @@ def test_an_overflow_is_not_lost(device, route, part):
     assert not prefilled(drawn).isfinite().any()
 
 
-@ON_KERNELS
+@ON_GPUS
 @pytest.mark.parametrize(("heads", "tokens"), [(RANK_OF_27B, 4096), (Heads(24, 4, 256, 784), 40)])
 def test_prefill_at_256k_stays_within_the_workspace(device, heads, tokens):
     drawn = sample(heads, [(tokens, 262144)], True, device)

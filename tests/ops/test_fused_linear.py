@@ -14,7 +14,14 @@ from inference_patches.ops import (
 from inference_patches.runtime import devices
 from inference_patches.suites.decode.samples import norm_sample
 from tests.oracles.weights import dense, random_stored, roundings
-from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
+from tests.support.tensors import (
+    ON_KERNELS,
+    activations,
+    poisoned,
+    same_bits,
+    sized,
+    slow_to_emulate,
+)
 
 FORMATS = pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4", "fp16"])
 
@@ -50,6 +57,7 @@ def test_act_and_mul_agrees_with_fp64_for_every_gate(device, silu):
 @FORMATS
 @pytest.mark.parametrize("tokens", [1, 2, 9, 17, 65, 193])
 @pytest.mark.parametrize(("rows", "columns"), [(16, 48), (208, 5120), (48, 6144)])
+@slow_to_emulate(lambda tokens, columns: tokens > 2 and columns > 48)
 def test_keeps_the_bits_of_norm_linear_and_activation(device, format, tokens, rows, columns):
     stored = random_stored(format, rows, columns, device)
     weight, (x, norm) = pack(stored), norm_sample(tokens, columns, device)
@@ -67,8 +75,9 @@ def test_keeps_the_bits_of_norm_linear_and_activation(device, format, tokens, ro
 @ON_KERNELS
 @FORMATS
 def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(device, monkeypatch, format):
-    weight, ba = (pack(random_stored(*s, 5120, device)) for s in ((format, 8704), ("fp16", 24)))
-    inputs = [norm_sample(1, 5120, device) for _ in range(200)]
+    rows, draws = sized(device, (8704, 200), (272, 6))
+    weight, ba = (pack(random_stored(*s, 5120, device)) for s in ((format, rows), ("fp16", 24)))
+    inputs = [norm_sample(1, 5120, device) for _ in range(draws)]
     unfused = [
         [fused_linear.unfused(*each, w, gated)[0] for w, gated in ((weight, True), (ba, False))]
         for each in inputs
@@ -84,6 +93,7 @@ def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(device, monke
 @pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4"])
 @pytest.mark.parametrize("tokens", [1, 5, 16, 17, 64, 65])
 @ON_KERNELS
+@slow_to_emulate(lambda format, tokens: tokens > 5 and format != "fp8")
 def test_the_gdn_projection_keeps_the_bits_of_a_norm_and_two_linears(device, format, tokens):
     x, norm = norm_sample(tokens, 2560, device)
     for ba_format in ("fp16", format):
@@ -98,12 +108,14 @@ def test_the_gdn_projection_keeps_the_bits_of_a_norm_and_two_linears(device, for
 
 @FORMATS
 @pytest.mark.parametrize("columns", [48, 1536, 4352])
+@slow_to_emulate(lambda columns: columns != 1536)
 def test_in_the_invariant_mode_a_row_has_the_same_bits_anywhere(
     device, monkeypatch, format, columns
 ):
     monkeypatch.setenv("VLLM_SM70_BATCH_INVARIANT", "1")
     weight, ba = (pack(random_stored(*s, columns, device)) for s in ((format, 80), ("fp16", 6)))
-    x, norm = norm_sample(200, columns, device)
+    batches = sized(device, (2, 8, 9, 16, 17, 32, 33, 64, 65, 200), (9, 34))
+    x, norm = norm_sample(batches[-1], columns, device)
 
     def in_batches_of(tokens):
         results = []
@@ -114,7 +126,7 @@ def test_in_the_invariant_mode_a_row_has_the_same_bits_anywhere(
         return torch.cat(results)
 
     alone = in_batches_of(1)
-    assert all(same_bits(in_batches_of(m), alone) for m in (2, 8, 9, 16, 17, 32, 33, 64, 65, 200))
+    assert all(same_bits(in_batches_of(m), alone) for m in batches)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

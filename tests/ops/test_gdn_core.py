@@ -9,7 +9,7 @@ from inference_patches.ops import gdn_core
 from inference_patches.suites.decode.samples import gdn_sample
 from inference_patches.suites.support import timing
 from tests.oracles.weights import roundings
-from tests.support.tensors import ON_KERNELS, poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, poisoned, same_bits, sized, slow_to_emulate
 
 ROUTES = pytest.mark.parametrize("route", [gdn_core.step_into, gdn_core.unfused_step_into])
 STATE_TYPES = pytest.mark.parametrize("state_type", [torch.float32, torch.float16])
@@ -126,7 +126,9 @@ def test_the_chunks_of_a_prompt_change_no_bit(device):
 @pytest.mark.parametrize("heads", [(4, 12), (2, 2), (1, 4)])
 @pytest.mark.parametrize("counts", [[1, 8, 0, 3, 5, 1] * 40, [1, 0, 1] * 20], ids=["drafts", "one"])
 @ON_KERNELS
+@slow_to_emulate(lambda heads: heads == (4, 12))
 def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, heads, counts):
+    counts = sized(device, counts, counts[:8])
     fused = gdn_sample(counts, device, 7, heads, state_type)
     fused = with_batch(
         fused,
@@ -147,6 +149,7 @@ def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, hea
 @STATE_TYPES
 @pytest.mark.parametrize("next_drafts", [3, -1])
 @pytest.mark.parametrize("accepted", [1, 2, 3, 4])
+@slow_to_emulate(lambda state_type, accepted: accepted != 2 + (state_type == torch.float16))
 def test_any_number_of_accepted_drafts_gives_plain_decodings_bits(
     device, route, state_type, next_drafts, accepted
 ):

@@ -6,7 +6,14 @@ from inference_patches.formats.quantize import pack
 from inference_patches.ops import gdn_projection, linear
 from inference_patches.runtime import devices
 from tests.oracles.weights import dense, random_stored, roundings
-from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
+from tests.support.tensors import (
+    ON_KERNELS,
+    activations,
+    poisoned,
+    same_bits,
+    sized,
+    slow_to_emulate,
+)
 
 # Hidden size, and the widths of qkv, z and b.
 SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (48, 50, 50, 48)]
@@ -35,6 +42,7 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
         for formats in FORMATS[1:]
     ],
 )
+@slow_to_emulate(lambda shape, tokens: shape == SHAPES[0] or (shape[0] > 48 and tokens > 1))
 def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens, formats):
     hidden, *widths = (*shape, shape[3], shape[2])
     stored = random_layer(*shape, device, formats)
@@ -55,13 +63,14 @@ def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, token
 @pytest.mark.parametrize("formats", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 4, 16, 64])
 def test_a_small_batch_is_one_launch_with_the_same_bits(device, monkeypatch, formats, tokens):
-    qkvz, ba = map(pack, random_layer(*SHAPES[0], device, formats))
-    inputs = activations(500, 5120, device).split(tokens)
-    unfused = [torch.cat(gdn_projection.unfused(x, qkvz, ba, 2560), dim=1) for x in inputs]
+    shape, count = sized(device, (SHAPES[0], 500), ((1040, 64, 48, 12), 2 * tokens))
+    qkvz, ba = map(pack, random_layer(*shape, device, formats))
+    inputs = activations(count, shape[0], device).split(tokens)
+    unfused = [torch.cat(gdn_projection.unfused(x, qkvz, ba, shape[1]), dim=1) for x in inputs]
 
     launches, launch = [], devices.launch
     monkeypatch.setattr(devices, "launch", lambda *args: (launches.append(args[0]), launch(*args)))
-    fused = [torch.cat(gdn_projection.gdn_projection(x, qkvz, ba, 2560), dim=1) for x in inputs]
+    fused = [torch.cat(gdn_projection.gdn_projection(x, qkvz, ba, shape[1]), dim=1) for x in inputs]
     assert launches == ["gdn_projection"] * len(inputs)
     assert same_bits(torch.cat(fused), torch.cat(unfused))
 

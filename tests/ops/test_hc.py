@@ -5,7 +5,7 @@ from inference_patches.ops import hc
 from inference_patches.ops.hc import contract
 from tests.oracles import hyper_connection as oracle
 from tests.support.hyper_connection import random_inputs, random_weights
-from tests.support.tensors import ON_KERNELS, poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, poisoned, same_bits, sized, slow_to_emulate
 
 DTYPES = [torch.float16, torch.bfloat16]
 SIZES = [(2560, 320), (8, 8), (264, 72), (8192, 16)]  # hidden and low rank
@@ -66,9 +66,12 @@ def test_combining_apart_changes_no_bit(device, dtype, injected):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "lowrank"), [*SIZES, (3072, 160), (2056, 120)])
 @pytest.mark.parametrize("given", [1, 2, 3])
+@slow_to_emulate(
+    lambda hidden, lowrank, given: hidden > 264 and (given < 3 or lowrank not in (16, 320))
+)
 def test_a_token_has_the_same_bits_alone_and_in_any_batch(device, dtype, hidden, lowrank, given):
     weights = random_weights(hidden, lowrank, dtype, device, shared_norm=given == 2)
-    for _ in range(DRAWS):
+    for _ in range(sized(device, DRAWS, 1)):
         inputs = random_inputs(16, hidden, dtype, device)[:given]
         whole = hc.mix(weights, hc.Inputs(*inputs))
         for rows in BATCHES:

@@ -8,7 +8,15 @@ from inference_patches.formats.quantize import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
 from tests.oracles.weights import dense, random_stored, roundings
-from tests.support.tensors import ON_KERNELS, activations, poisoned, same_bits
+from tests.support.tensors import (
+    ON_GPUS,
+    ON_KERNELS,
+    activations,
+    poisoned,
+    same_bits,
+    sized,
+    slow_to_emulate,
+)
 
 FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16"]
 # Round every dispatch threshold and tile edge.
@@ -28,6 +36,7 @@ def run(x, weight):
 
 
 @pytest.mark.parametrize("rank", range(4))
+@slow_to_emulate(lambda rank: rank > 1)
 def test_a_share_of_block_fp8_that_cuts_its_blocks(device, rank):
     whole, own = random_stored("fp8_block", 200, 640, device), slice(160 * rank, 160 * (rank + 1))
     scheme = schemes.OFFICIAL_FP8_BLOCK.cut_at(160)
@@ -54,15 +63,16 @@ def test_a_share_of_block_fp8_that_cuts_its_blocks(device, rank):
         (33, 17408),
     ],
 )
+@slow_to_emulate(lambda rows: rows in (4096, 4128))
 def test_agrees_with_fp64(device, format, rows, columns):
     stored = random_stored(format, rows, columns, device)
     weight, exact = pack(stored), dense(stored)
-    for tokens in TOKENS:
+    for tokens in sized(device, TOKENS, [1, 7, 9, 33, 193]):
         x = activations(tokens, columns, device)
         assert roundings(run(x, weight), x.cpu().double() @ exact.T) <= limit(tokens)
 
 
-@ON_KERNELS
+@ON_GPUS
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 @pytest.mark.parametrize(
     ("rows", "columns"), [(4120, 5120), (5120, 1536), (5122, 8704), (16390, 5120), (300001, 64)]
@@ -104,6 +114,7 @@ def test_large_sums_do_not_overflow(device, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 4, 16, 80, 208])
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@slow_to_emulate(lambda format, tokens: format == "nvfp4" and tokens in (1, 80))
 def test_every_code_and_scale_is_exact(device, format, tokens):
     finite = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8)
     # Rolled, so that each value passes through every position of the packed words.
@@ -221,11 +232,12 @@ def test_compiled_for_prefill_it_still_decodes_with_the_decode_kernel(device, mo
 
 @ON_KERNELS
 def test_up_to_192_tokens_are_one_launch_on_the_packed_weight(device, monkeypatch):
-    weight = pack(random_stored("nvfp4", 256, 512, device))
+    rows, columns = sized(device, (256, 512), (32, 64))
+    weight = pack(random_stored("nvfp4", rows, columns, device))
     launches, launch = [], devices.launch
     monkeypatch.setattr(devices, "launch", lambda *args: (launches.append(args[0]), launch(*args)))
     for tokens in range(1, 193):
-        linear.linear(activations(tokens, 512, device), weight)
+        linear.linear(activations(tokens, columns, device), weight)
     assert launches == ["linear"] * 192
 
 
@@ -238,7 +250,7 @@ def test_a_token_has_the_same_bits_at_any_place_of_its_batch(device, format, tok
     assert same_bits(linear.linear(x[order], weight), linear.linear(x, weight)[order])
 
 
-@ON_KERNELS
+@ON_GPUS
 @pytest.mark.parametrize("tokens", [1, 4, 70, 200])
 def test_replays_in_a_cuda_graph(device, tokens):
     weight = pack(random_stored("fp8", 100, 512, device))

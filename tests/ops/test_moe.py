@@ -6,7 +6,7 @@ import torch
 from inference_patches.ops import moe
 from tests.oracles.weights import rounding_variance
 from tests.support.experts import random_experts
-from tests.support.tensors import activations, poisoned, same_bits
+from tests.support.tensors import activations, poisoned, same_bits, slow_to_emulate
 
 ENOUGH_TOKENS = 64
 
@@ -53,6 +53,7 @@ def test_a_row_of_nan_that_pads_a_graph_still_names_real_experts(device):
         *((format, 5, 2, 384, 128) for format in ("fp16", "fp8", "fp8_block")),
     ],
 )
+@slow_to_emulate(lambda hidden, tokens: hidden == 2560 or tokens not in (5, 65))
 def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens):
     """Each error is counted in units of what the roundings on its own way should give.
 
@@ -76,7 +77,7 @@ def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens)
         inner = (slope * up) ** 2 * rounding_variance(gate) + silu**2 * rounding_variance(up)
         output = (silu * up) @ down[expert].T
         own = (inner + rounding_variance(silu * up)) @ down[expert].T ** 2
-        if device.type == "cuda" and tokens > moe.MAX_UNGROUPED_TOKENS:
+        if x.is_cuda and tokens > moe.MAX_UNGROUPED_TOKENS:
             own += rounding_variance(output)
         exact += weights * output
         variance += weights**2 * own

@@ -6,7 +6,7 @@ from inference_patches.formats.quantize import pack
 from inference_patches.ops import linear, moe, moe_block
 from tests.oracles.weights import dense, random_stored, rounding_variance
 from tests.support.experts import random_experts
-from tests.support.tensors import ON_KERNELS, activations, same_bits
+from tests.support.tensors import ON_GPUS, ON_KERNELS, activations, same_bits, slow_to_emulate
 
 ENOUGH_TOKENS = 64  # the rounding of a gate is one draw, which all of its token's values share
 # The formats of the routed and the shared experts, their number, choices, and three widths.
@@ -37,6 +37,7 @@ def random_block(sizes, device, renormalizes=True):
 
 @pytest.mark.parametrize("tokens", [1, 5, 65])
 @pytest.mark.parametrize("sizes", BLOCKS, ids=str)
+@slow_to_emulate(lambda sizes, tokens: sizes in BLOCKS[:3] or tokens == 1)
 def test_the_shared_expert_and_the_sum_agree_with_fp64(device, sizes, tokens):
     """From the results of the linears and the routed experts, which have tests of their own."""
     block, down = random_block(sizes, device)
@@ -59,6 +60,7 @@ def test_the_shared_expert_and_the_sum_agree_with_fp64(device, sizes, tokens):
 @ON_KERNELS
 @pytest.mark.parametrize("tokens", [1, 4, 17, 64, 65])
 @pytest.mark.parametrize("sizes", BLOCKS, ids=str)
+@slow_to_emulate(lambda sizes, tokens: sizes in BLOCKS[:3] and tokens > 4)
 def test_the_fusion_changes_no_bit(device, sizes, tokens):
     block, down = random_block(sizes, device, renormalizes=tokens != 4)
     x = activations(tokens, len(down), device)
@@ -73,7 +75,7 @@ def test_a_row_of_nan_that_pads_a_graph_touches_no_other(device):
     assert same_bits(moe_block.run(x, block, fused=True)[:3], clean[:3])
 
 
-@ON_KERNELS
+@ON_GPUS
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_a_graph_follows_new_choices(device, tokens):
     block, _ = random_block(BLOCKS[1], device)

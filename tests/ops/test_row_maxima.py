@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from inference_patches.ops import row_maxima
+from tests.support.tensors import slow_to_emulate
 
 
 def arrived(rows):
     parts = row_maxima.send(rows)
-    if rows.is_cuda:
+    if rows.device.type == "cuda":
         torch.cuda.synchronize()
     return parts.amax(dim=1).double()
 
@@ -25,6 +26,7 @@ def test_a_maximum_or_nan_is_found_wherever_it_lies(device, width):
     torch.testing.assert_close(arrived(rows), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@slow_to_emulate()
 def test_a_result_outlives_the_next_steps(device):
     steps = torch.randn(40, 4000, 8, device=device).half()
     sent = [row_maxima.send(rows) for rows in steps]

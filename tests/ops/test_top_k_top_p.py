@@ -3,6 +3,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from inference_patches.ops import top_k_top_p
+from tests.support.tensors import slow_to_emulate
 
 LIMITS = [(20, 0.95), (1, 1.0), (None, 0.8), (900, 1.0), (None, 1e-9), (None, 1.0), (7000, 0.999)]
 
@@ -24,6 +25,7 @@ def lowest_survivor(row, top_k, top_p):
 
 @pytest.mark.parametrize(("vocabulary", "spread"), [(3, 1), (1000, 3), (248320, 5), (62081, 0.3)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["distinct", "tied"])
+@slow_to_emulate(lambda vocabulary: vocabulary > 100_000)
 def test_the_survivors_are_those_of_transformers_and_their_ties(vocabulary, spread, dtype, device):
     logits = (spread * torch.randn(len(LIMITS), vocabulary) - 4).to(dtype).float()
     for row, out, (k, p) in zip(logits, truncated(logits, LIMITS, device), LIMITS, strict=True):

@@ -4,10 +4,23 @@ import torch
 # The card with its own build, and with a V100's tensor-core instruction and grids.
 AS_V100 = "as_v100"
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda:0", AS_V100)]
+EMULATED = "emulated"  # a V100 on the CPU: see tests/emulator/
+KERNELS = [pytest.param(EMULATED, marks=pytest.mark.emulated), *GPUS]
 # For a test that on a CPU would compare the reference with itself.
-ON_KERNELS = pytest.mark.parametrize("device", GPUS, indirect=True)
+ON_KERNELS = pytest.mark.parametrize("device", KERNELS, indirect=True)
+# For a test of CUDA graphs, or of sizes that the emulator would take minutes for.
+ON_GPUS = pytest.mark.parametrize("device", GPUS, indirect=True)
 
 GUARD = 40
+
+
+def sized(device, on_a_gpu, on_a_cpu):
+    return on_a_gpu if device.type == "cuda" else on_a_cpu
+
+
+def slow_to_emulate(when=lambda: True):
+    """The emulator runs these cases only with --full. `when` takes any of the test's parameters."""
+    return pytest.mark.slow_to_emulate.with_args(when)
 
 
 def poisoned(rows, columns, device, dtype=torch.half):
