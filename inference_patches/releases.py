@@ -48,7 +48,6 @@ V0_35 = Release(
     splits_qkvz_for_lora=False,
 )
 BY_VERSION = {release.version: release for release in (V0_19, V0_35)}
-SECRET_OPTIONS = ("api_key", "hf_token")  # of `vllm serve`, which we never show
 UTILIZATION = 0.9  # of a card's memory by default: that of 0.19.1, which our platform gives 0.35.0
 
 

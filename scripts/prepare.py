@@ -92,7 +92,7 @@ def main(extras: list[str]) -> None:
             file=sys.stderr,
             flush=True,
         )
-        subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
+        subprocess.run([sys.executable, "-m", "venv", str(VENV)], cwd=ROOT, check=True)
     # The build's tools stay in .venv, so that a rebuild compiles only what changed.
     build_tools = ("scikit-build-core", "pybind11", "cmake", "ninja")
     compiler = "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"

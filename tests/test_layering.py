@@ -8,10 +8,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "inference_patches"
 LAYERS = [
-    {"errors", "__init__"},
+    {"errors", "secret_options", "__init__"},
     {"envs"},
     {"releases"},
-    {"formats", "runtime"},
+    {"runtime"},
+    {"formats"},
     {"ops", "checkpoints"},
     {"synthetic", "plan"},
     {"hosts", "dsv4"},

@@ -17,12 +17,17 @@ Sizes = dict[str, list[int] | None]  # by the tensor's bare name; None: its pack
 _BELONG = "Check that config.json and the weights are of the same checkpoint."
 
 
-def empty_model(config: Mapping[str, Any]) -> Any:
-    """With no memory behind its tensors. None if transformers lacks the architecture."""
+def class_of(config: Mapping[str, Any]) -> Any:
+    """None if transformers lacks the architecture."""
     import transformers  # comes with vLLM, and takes seconds
 
-    model_class = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
-    if model_class is None or "auto_map" in config:
+    named = (getattr(transformers, str(name), None) for name in config.get("architectures") or ())
+    return next((each for each in named if getattr(each, "config_class", None)), None)
+
+
+def empty_model(config: Mapping[str, Any]) -> Any:
+    """With no memory behind its tensors. None if transformers lacks the architecture."""
+    if (model_class := class_of(config)) is None:
         return None
     settings = copy.deepcopy({k: v for k, v in config.items() if k != "quantization_config"})
     with torch.device("meta"):
@@ -97,6 +102,8 @@ def _compare(checkpoint: Checkpoint, stored: Sizes, expected: Sizes, optional: s
         spare = [name for name in spare if _kind(name) in expected_kinds and not has_drafts]
     if missing:
         cure = "Download it again."
+        if all(map(names.is_vision, missing)):
+            cure = "Serve it with --language-model-only, or download it again."
         if unlisted := shards.unlisted(checkpoint.folder):
             cure = f"{shards.INDEX} leaves out {', '.join(unlisted)}: download the index again."
         raise CheckpointError(f"The checkpoint lacks {_listed(missing)}. {cure}")
@@ -106,17 +113,23 @@ def _compare(checkpoint: Checkpoint, stored: Sizes, expected: Sizes, optional: s
         )
 
 
-def check(checkpoint: Checkpoint, selection: Selection, stored: Sizes) -> None:
-    """Builds the model even with no tensors to compare, which tries every value of the config."""
+def check(checkpoint: Checkpoint, selection: Selection, stored: Sizes) -> str | None:
+    """Returns why the tensors were not compared, if so. Even then it tries to build the model."""
     try:
         model = empty_model(checkpoint.config)
     except Exception as error:  # a wrong value can end in any kind
+        if checkpoint.config.get("auto_map") and not checkpoint.has_gdn_layers:
+            return "only its own code reads this config"
         reason = " ".join(str(error).split())
         raise CheckpointError(
             f"{checkpoint.folder / 'config.json'} lacks a value or has a wrong one ({reason}). "
             "Download it again."
         ) from error
-    if model is not None and stored:
-        # Buffers, and the second name of a tied weight.
-        optional = set(map(names.bare, [*model.state_dict(), *dict(model.named_buffers())]))
-        _compare(checkpoint, stored, _expected(model, checkpoint, selection, stored), optional)
+    if model is None:
+        return "transformers lacks its architecture"
+    if not stored:
+        return "they are not loaded from safetensors"
+    # Buffers, and the second name of a tied weight.
+    optional = set(map(names.bare, [*model.state_dict(), *dict(model.named_buffers())]))
+    _compare(checkpoint, stored, _expected(model, checkpoint, selection, stored), optional)
+    return None

@@ -1,5 +1,7 @@
 """All that can be known of a checkpoint before its weights load. `doctor` and the loader ask."""
 
+from collections.abc import Callable
+
 from inference_patches.checkpoints import architecture, documents, names, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
@@ -21,8 +23,10 @@ def has_draft_layer(checkpoint: Checkpoint) -> bool:
     return checkpoint.has_gdn_layers and any(map(names.is_draft, checkpoint.headers))
 
 
-def check(checkpoint: Checkpoint, selection: Selection, on_volta: bool) -> Layout:
-    """Returns the layout of what is loaded."""
+def check(
+    checkpoint: Checkpoint, selection: Selection, on_volta: bool, warn: Callable[[str], object]
+) -> Layout:
+    """Returns the layout of what is loaded. `warn` hears of each check that cannot be made."""
     lacks_draft = checkpoint.headers and not has_draft_layer(checkpoint)
     if selection.draft and checkpoint.has_gdn_layers and lacks_draft:
         raise CheckpointError(
@@ -33,11 +37,12 @@ def check(checkpoint: Checkpoint, selection: Selection, on_volta: bool) -> Layou
     layout.check()
     if on_volta:
         layout.require_volta_kernels(checkpoint.has_gdn_layers)
-    architecture.check(checkpoint, selection, layout.sizes())
+    if reason := architecture.check(checkpoint, selection, layout.sizes()):
+        warn(f"Its tensors were not compared with config.json, since {reason}.")
 
     documents.read_object(checkpoint.folder / "generation_config.json")
     if selection.tokenizer:
-        tokenizer_files.check_tokenizer(checkpoint.folder)
+        tokenizer_files.check_tokenizer(checkpoint.folder, warn)
     if selection.vision and checkpoint.has_gdn_layers and "vision_config" in checkpoint.config:
         tokenizer_files.check_processors(checkpoint.folder)
     return layout

@@ -82,15 +82,15 @@ def _check_tensors(name: str, drafter: Checkpoint) -> None:
             )
 
 
-def read(speculation: Mapping[str, Any], weights: bool = True) -> Checkpoint | None:
+def read(speculation: Mapping[str, Any], of_target: Selection) -> Checkpoint | None:
     """The drafter that a --speculative-config names, if that is a DFlash2."""
     name = speculation.get("model")
     if not name or speculation.get("method") not in ("dflash", None) or not files.is_readable(name):
         return None
-    revision = speculation.get("revision")
-    if not is_dflash2(files.read(name, revision, Selection(weights=False)).config):
+    revision, cache = speculation.get("revision"), of_target.download_dir
+    if not is_dflash2(files.read(name, revision, Selection(False, download_dir=cache)).config):
         return None
-    return files.read(name, revision, Selection(weights=weights))
+    return files.read(name, revision, Selection(of_target.weights, download_dir=cache))
 
 
 def check(name: str, drafter: Checkpoint, target: Checkpoint) -> None:

@@ -1,25 +1,30 @@
 """Reads a checkpoint's config and tensor headers, from a folder or the hub."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inference_patches.checkpoints import declaration, documents, shards, tokenizer_files
+from inference_patches.checkpoints import (
+    declaration,
+    documents,
+    hub,
+    names,
+    shards,
+    tokenizer_files,
+)
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError
 
-_OTHER_WEIGHTS = ("*.bin", "*.pt", "*.gguf")
+_OTHER_WEIGHTS = (".bin", ".pt")
+_MOST_LAYERS, _MOST_EXPERTS = 512, 4096
+_LAYER_COUNTS = ("num_hidden_layers", "mtp_num_hidden_layers", "num_layers", "n_layer", "depth")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _SMALL_FILES = [shards.INDEX, "config.json", "hf_quant_config.json", *tokenizer_files.FILES]
 # What reading a value of a config.json raises where it is missing or of the wrong type.
 CONFIG_ERRORS = (ArithmeticError, AttributeError, IndexError, KeyError, TypeError)
-
-
-class NotOnHub(CheckpointError):
-    pass
 
 
 @dataclass
@@ -38,24 +43,14 @@ class Checkpoint:
         return "linear_num_key_heads" in self.text_config
 
     @property
+    def is_saved_without_vision(self) -> bool:
+        has_tower = any(map(names.is_vision, self.headers))
+        return bool(self.config.get("language_model_only")) and not has_tower
+
+    @property
     def head_size(self) -> int:
         text = self.text_config
         return int(text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"])
-
-
-@contextlib.contextmanager
-def hub(model: str) -> Iterator[Any]:
-    import huggingface_hub.errors  # comes with vLLM
-    import huggingface_hub.utils
-
-    try:
-        yield huggingface_hub
-    except Exception as error:  # the hub's own, or those of whichever HTTP client it uses
-        # Only the error's name: its text can hold a mirror's address and password.
-        raise NotOnHub(
-            f"{model} is no folder here, and the hub does not give it ({type(error).__name__}). "
-            "Check the name and the network, and for a gated model run `hf auth login`."
-        ) from error
 
 
 def is_local(model: str) -> bool:
@@ -68,34 +63,38 @@ def is_on_modelscope(model: str) -> bool:
 
 
 def is_readable(model: str) -> bool:
-    """False for what only vLLM opens: a GGUF file, a URL, `name:quantisation`, ModelScope."""
-    if os.path.exists(model):
-        return os.path.isdir(model)
-    return ":" not in model and not is_on_modelscope(model)
+    """False for what only vLLM opens: a URL, or a name on ModelScope."""
+    return "://" not in model and not is_on_modelscope(model)
 
 
-def _folder(model: str, revision: str | None) -> Path:
-    if is_local(model):
-        return Path(model)
-    with hub(model) as client, client.utils.disable_progress_bars():
-        return Path(client.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
+def _refuse_gguf(model: str, listed: list[str]) -> None:
+    """The hub's `name:Q4_K_M` is one too."""
+    suffixes = {Path(name).suffix.lower() for name in (model, *listed)}
+    is_among_others = suffixes & {".safetensors", *_OTHER_WEIGHTS}
+    if (".gguf" in suffixes and not is_among_others) or (":" in model and not is_local(model)):
+        raise CheckpointError(
+            f"{model} is GGUF, llama.cpp's format, which this server does not read. Take a "
+            "safetensors checkpoint, such as nvidia/Qwen3.8-27B-NVFP4."
+        )
 
 
-def _headers_on_hub(model: str, revision: str | None) -> dict[str, Header]:
-    with hub(model) as client, contextlib.suppress(client.errors.NotASafetensorsRepoError):
-        listed = client.get_safetensors_metadata(model, revision=revision)
-        return {
-            name: Header.parse(info.dtype, info.shape)
-            for file, stored in listed.files_metadata.items()
-            for name, info in stored.tensors.items()
-            if listed.weight_map.get(name, file) == file
-        }
-    return {}
+def _listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CheckpointError(
+            f"{folder} cannot be read: {error.strerror}. Give this user access to it."
+        ) from error
 
 
-def _headers_on_disk(folder: Path, selection: Selection) -> dict[str, Header]:
-    found = shards.read(folder, selection.loads)
-    if not found and not any(file for pattern in _OTHER_WEIGHTS for file in folder.glob(pattern)):
+def _headers(
+    model: str, folder: Path, listed: list[str], selection: Selection
+) -> dict[str, Header]:
+    on_hub = {} if is_local(model) else hub.headers(model, folder, listed)
+    found = shards.read(folder, selection.loads, on_hub)
+    if not found and not any(name.endswith(_OTHER_WEIGHTS) for name in listed):
         raise CheckpointError(f"{folder / 'model.safetensors'} is missing. Download it again.")
     return {name: header for shard in found for name, header in shard.placed_headers().items()}
 
@@ -121,42 +120,49 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     }
 
 
-def _require_few_enough_layers(checkpoint: Checkpoint) -> None:
+def _require_few_enough_parts(folder: Path, config: Mapping[str, Any]) -> None:
     """Whatever goes through them might not end."""
-    text = checkpoint.config.get("text_config")
-    layers = (text if isinstance(text, dict) else checkpoint.config).get("num_hidden_layers")
-    if checkpoint.headers and isinstance(layers, int) and layers > len(checkpoint.headers):
-        raise CheckpointError(
-            f"{checkpoint.folder / 'config.json'} lacks a value or has a wrong one ({layers} "
-            "layers are more than there are tensors). Download it again."
-        )
+    limits = dict.fromkeys(_LAYER_COUNTS, _MOST_LAYERS) | dict.fromkeys(
+        _EXPERT_COUNTS, _MOST_EXPERTS
+    )
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            _require_few_enough_parts(folder, value)
+        elif key in limits and isinstance(value, int | float) and value > limits[key]:
+            raise CheckpointError(
+                f"{folder / 'config.json'} lacks a value or has a wrong one ({key} is {value:,}, "
+                f"and no model has over {limits[key]:,}). Download it again."
+            )
+
+
+def folder_of(model: str, revision: str | None, selection: Selection) -> Path:
+    if is_local(model):
+        return Path(model)
+    return hub.snapshot(model, revision, selection.download_dir, _SMALL_FILES)
 
 
 def read(model: str, revision: str | None = None, selection: Selection | None = None) -> Checkpoint:
     """A folder, or a hub name, of which only the small files and the headers are fetched."""
-    folder, selection = _folder(model, revision), selection or Selection()
-    try:
-        listed = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        listed = []
-    except OSError as error:
-        raise CheckpointError(
-            f"{folder} cannot be read: {error.strerror}. Give this user access to it."
-        ) from error
+    _refuse_gguf(model, [])
+    folder = folder_of(model, revision, selection := selection or Selection())
+    listed = _listing(folder)
+    if not is_local(model) and (selection.weights or "config.json" not in listed):
+        listed = sorted({*listed, *hub.weight_files(model, folder)})
+    _refuse_gguf(model, listed)
     if "config.json" not in listed:
-        raise CheckpointError(f"{model} is not a checkpoint folder: it has no config.json.")
+        lack = (
+            "it is a file. Name the folder that holds it"
+            if folder.is_file()
+            else "it has no config.json"
+        )
+        raise CheckpointError(f"{model} is not a checkpoint folder: {lack}.")
     documents.require_content(folder / "config.json")
     config = _overridden(documents.read_object(folder / "config.json"), selection.overrides)
     if not config.keys() & {"architectures", "model_type"}:
         raise CheckpointError(f"{folder / 'config.json'} names no model. Download it again.")
 
-    if not selection.weights:
-        headers = {}
-    elif is_local(model) or shards.are_downloaded(folder):
-        headers = _headers_on_disk(folder, selection)
-    else:
-        headers = _headers_on_hub(model, revision)
+    _require_few_enough_parts(folder, config)
+    headers = _headers(model, folder, listed, selection) if selection.weights else {}
     declared = declaration.read(_quantization_config(folder, config))
     declared = declared.with_option(selection.quantization)
-    _require_few_enough_layers(checkpoint := Checkpoint(folder, config, declared, headers))
-    return checkpoint
+    return Checkpoint(folder, config, declared, headers)

@@ -32,7 +32,6 @@ _REPLICATED_IN_A_DRAFTER = re.compile(r"^fc\.|kernel_projection")
 class Footprint:
     text_bytes: int
     embedding_bytes: int  # of those; none if the head shares them
-    step_bytes: int  # of those, that a dense model reads for each token
     head_bytes: int
     vision_bytes: int
     attention_layers: int
@@ -51,6 +50,7 @@ class DraftFootprint:
     attention_layers: int = 0  # whose cache grows with the model's
     window_values: int = 0  # of one token, in all the layers that keep only a window
     window: int = 0
+    expert_bytes: int = 0  # of the weights
 
 
 def is_known(checkpoint: Checkpoint) -> bool:
@@ -83,10 +83,11 @@ def _history_bytes(text: Mapping[str, Any]) -> int:
     return int(2 * (2 * keys + text["linear_num_value_heads"] * text["linear_value_head_dim"]))
 
 
-def _state_bytes(text: Mapping[str, Any], ranks: int) -> int:
+def _state_bytes(text: Mapping[str, Any], ranks: int, state_type: str) -> int:
     values = text["linear_num_value_heads"] * text["linear_value_head_dim"]
     convolution = _history_bytes(text) * (text["linear_conv_kernel_dim"] - 1)
-    itemsize = 4 if text.get("mamba_ssm_dtype") == "float32" else 2
+    typed = text.get("mamba_ssm_dtype") if state_type == "auto" else state_type
+    itemsize = 4 if typed == "float32" else 2
     return int(convolution + itemsize * values * text["linear_key_head_dim"]) // ranks
 
 
@@ -94,7 +95,7 @@ def _kv_heads(text: Mapping[str, Any]) -> int:
     return int(text.get("num_key_value_heads") or text["num_attention_heads"])
 
 
-def _share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
+def share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
     """One rank's bytes of a matrix that has `size` in all."""
     if _REPLICATED.search(module):
         return size
@@ -105,11 +106,11 @@ def _share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
     return size // ranks
 
 
-def _module_bytes(module: str, layout: Layout, text: Mapping[str, Any], ranks: int) -> int:
+def module_bytes(module: str, layout: Layout, text: Mapping[str, Any], ranks: int) -> int:
     parts = layout.modules[module]
     size = _loaded_bytes(layout.scheme(module), parts)
     is_matrix = any(len(part.shape) > 1 for part in parts.values())
-    return _share(module, size, text, ranks) if is_matrix else size
+    return share(module, size, text, ranks) if is_matrix else size
 
 
 def of_draft_layer(
@@ -122,10 +123,15 @@ def of_draft_layer(
             continue
         is_rounded_here = is_rounded and not re.search(r"\.experts\b|gate$", module)
         if is_rounded_here and layout.scheme(module) is None and len(parts["weight"].shape) == 2:
-            total += _share(module, _packed_bytes("fp8", *parts["weight"].shape), text, ranks)
+            total += share(module, _packed_bytes("fp8", *parts["weight"].shape), text, ranks)
         else:
-            total += _module_bytes(module, layout, text, ranks)
-    return DraftFootprint(total, attention_layers=text.get("mtp_num_hidden_layers", 1))
+            total += module_bytes(module, layout, text, ranks)
+    experts = sum(
+        module_bytes(module, layout, text, ranks)
+        for module in layout.modules
+        if names.is_draft(module) and re.search(r"\.experts\b", module)
+    )
+    return DraftFootprint(total, text.get("mtp_num_hidden_layers", 1), expert_bytes=experts)
 
 
 def of_drafter(checkpoint: Checkpoint, ranks: int) -> DraftFootprint:
@@ -139,7 +145,7 @@ def of_drafter(checkpoint: Checkpoint, ranks: int) -> DraftFootprint:
         else:
             module = name.removesuffix(".weight")
             copies = 2 if module.endswith(("k_proj", "v_proj")) else 1  # one is for the context
-            total += copies * _share(module, _packed_bytes("fp8", *size), config, ranks)
+            total += copies * share(module, _packed_bytes("fp8", *size), config, ranks)
     values = 2 * head * max(1, _kv_heads(config) // ranks) * config["num_hidden_layers"]
     window = config.get("sliding_window") or config["max_position_embeddings"]
     return DraftFootprint(total, window_values=values, window=window)
@@ -153,7 +159,9 @@ def of_draft_head(checkpoint: Checkpoint, layout: Layout, ranks: int, format: st
     return _packed_bytes(format, text["vocab_size"], text["hidden_size"]) // ranks
 
 
-def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
+def of_rank(
+    checkpoint: Checkpoint, layout: Layout, ranks: int, state_type: str = "auto"
+) -> Footprint:
     text, head = checkpoint.text_config, checkpoint.head_size
     text_bytes, embedding_bytes, vision_bytes, table_bytes = _rope_table_bytes(text, head), 0, 0, 0
     for module, parts in layout.modules.items():
@@ -162,9 +170,9 @@ def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
         if ".ngram_embedding" in module:
             table_bytes += _loaded_bytes(None, parts) // ranks
         elif names.is_vision(module):
-            vision_bytes += _module_bytes(module, layout, text, ranks)
+            vision_bytes += module_bytes(module, layout, text, ranks)
         else:
-            text_bytes += (size := _module_bytes(module, layout, text, ranks))
+            text_bytes += (size := module_bytes(module, layout, text, ranks))
             if names.bare(module) == "embed_tokens" and layout.holds("lm_head"):
                 embedding_bytes = size
 
@@ -172,13 +180,12 @@ def of_rank(checkpoint: Checkpoint, layout: Layout, ranks: int) -> Footprint:
     return Footprint(
         text_bytes,
         embedding_bytes,
-        step_bytes=text_bytes - embedding_bytes - _rope_table_bytes(text, head),
-        head_bytes=_module_bytes("lm_head", layout, text, ranks) if embedding_bytes else 0,
+        head_bytes=module_bytes("lm_head", layout, text, ranks) if embedding_bytes else 0,
         vision_bytes=vision_bytes,
         attention_layers=text["num_hidden_layers"] - gdn_layers,
         kv_values=2 * head * max(1, _kv_heads(text) // ranks),
         gdn_layers=gdn_layers,
-        state_bytes=_state_bytes(text, ranks) if gdn_layers else 0,
+        state_bytes=_state_bytes(text, ranks, state_type) if gdn_layers else 0,
         history_bytes=_history_bytes(text) // ranks if gdn_layers else 0,
         index_bytes=2
         * (text.get("indexer_head_dim") or 0)

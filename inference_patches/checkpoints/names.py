@@ -21,7 +21,14 @@ _MATCH_SECONDS = 2
 
 def bare(module: str) -> str:
     """Without the root, which transformers and vLLM spell differently."""
-    return next(module.removeprefix(root) for root in _ROOTS if module.startswith(root))
+    return re.sub(r"^(model\.|language_model\.)*", "", module)
+
+
+def as_qwen_publishes(tensor: str, has_tower: bool) -> str:
+    if is_draft(tensor) or bare(tensor).startswith("lm_head."):
+        return bare(tensor)
+    is_nested = has_tower and not is_vision(tensor)
+    return ("model.language_model." if is_nested else "model.") + bare(tensor)
 
 
 def fused(module: str) -> str:

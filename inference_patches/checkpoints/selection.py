@@ -18,6 +18,7 @@ class Selection:
     tokenizer: bool = True
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of config.json
     quantization: str | None = None  # as --quantization gives it
+    download_dir: str | None = None  # in place of the hub's cache
 
     def loads(self, name: str) -> bool:
         if names.is_draft(name):
@@ -51,4 +52,5 @@ def of_options(model: str, options: Mapping[str, Any]) -> Selection:
         and not options.get("skip_tokenizer_init"),
         overrides=overrides if isinstance(overrides, dict) else {},
         quantization=options.get("quantization"),
+        download_dir=options.get("download_dir"),
     )

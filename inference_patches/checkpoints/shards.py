@@ -6,6 +6,7 @@ import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -74,6 +75,8 @@ class Shard(NamedTuple):
 
     def placed_headers(self) -> dict[str, Header]:
         """Of the taken tensors."""
+        if not self.file.exists():  # it is still on the hub
+            return {name: self.headers[name] for name in self.taken}
         spans = self.spans()
         return {n: self.headers[n]._replace(place=(self.file, spans[n].start)) for n in self.taken}
 
@@ -151,20 +154,28 @@ def _choose_copies(
     return chosen
 
 
-def are_downloaded(folder: Path) -> bool:
-    files = set(_weight_map(folder).values()) or _on_disk(folder)
-    return bool(files) and all((folder / name).exists() for name in files)
+def indexed_files(folder: Path) -> list[str]:
+    return sorted(set(_weight_map(folder).values()))
 
 
-def read(folder: Path, is_loaded: Callable[[str], bool]) -> list[Shard]:
-    """With an index, the files that it lists for the loaded tensors, and the others if whole."""
+def read(
+    folder: Path,
+    is_loaded: Callable[[str], bool],
+    on_hub: Mapping[str, dict[str, Header]] = MappingProxyType({}),
+) -> list[Shard]:
+    """With an index, the files that it lists for the loaded tensors, and the others if whole.
+
+    `on_hub` has the headers of files that are not downloaded yet.
+    """
     weight_map = _weight_map(folder)
     needed = {file for name, file in weight_map.items() if is_loaded(name)}
-    needed = needed if weight_map else _with_numbered_siblings(_on_disk(folder))
-    headers = {folder / name: _read_headers(folder / name) for name in sorted(needed)}
+    needed = needed if weight_map else _with_numbered_siblings(_on_disk(folder) | set(on_hub))
+    headers = {
+        folder / name: on_hub.get(name) or _read_headers(folder / name) for name in sorted(needed)
+    }
     for name in sorted(set(weight_map.values()) - needed):
         with contextlib.suppress(CheckpointError):
-            headers[folder / name] = _read_headers(folder / name)
+            headers[folder / name] = on_hub.get(name) or _read_headers(folder / name)
     paths = {name: folder / name for name in set(weight_map.values())}
     chosen = _choose_copies(headers, {name: paths[file] for name, file in weight_map.items()})
     return [

@@ -1,5 +1,6 @@
 """The files that a start needs beside the weights: the tokenizer's, and the image processor's."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,14 +51,15 @@ def _check_template(file: Path) -> None:
         raise documents.unreadable(file, error) from error
 
 
-def check_tokenizer(folder: Path) -> None:
+def check_tokenizer(folder: Path, warn: Callable[[str], object]) -> None:
     from tokenizers import Tokenizer  # comes with vLLM
 
     settings, *_ = (documents.read_object(folder / name) for name in _SETTINGS)
     if (folder / _TEMPLATE).exists():
         _check_template(folder / _TEMPLATE)
     files = next((f for f in _VOCABULARIES if all((folder / name).exists() for name in f)), None)
-    if files is None and "auto_map" in settings:  # its own code knows its own files
+    if files is None and settings.get("auto_map"):
+        warn("Its tokenizer was not checked, since only its own code knows its files.")
         return
     for name in files or _VOCABULARIES[0]:
         documents.require_content(folder / name)
@@ -77,12 +79,13 @@ def _processors(folder: Path) -> list[dict[str, Any]]:
     ]
 
 
+def pixels_of(settings: dict[str, Any]) -> Any:
+    return settings.get("max_pixels") or (settings.get("size") or {}).get("longest_edge")
+
+
 def most_pixels(folder: Path) -> int | None:
     """Of the largest image or video that the vision tower gets, if the files say."""
-    image, video = (
-        each.get("max_pixels") or (each.get("size") or {}).get("longest_edge")
-        for each in _processors(folder)
-    )
+    image, video = map(pixels_of, _processors(folder))
     return max(image, (video or 0) // 2) if image else None  # two frames share a token
 
 

@@ -2,12 +2,13 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from inference_patches import releases
+from inference_patches import releases, secret_options
 from inference_patches.errors import SetupError
 
 _WITH_VLLM_ARGUMENTS = {
@@ -116,11 +117,16 @@ def _parse(words: list[str]) -> argparse.Namespace:
     ):
         parser.error("--speculation goes with a MODEL")
     if options.arguments and purpose not in _WITH_VLLM_ARGUMENTS:
-        parser.error(f"unrecognized arguments: {' '.join(options.arguments)}")
+        parser.error(
+            f"unrecognized arguments: {secret_options.describe_unknown(options.arguments)}"
+        )
     return options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # Or each `python -m` below us, vLLM's too, would run a yaml.py of the current folder.
+        os.environ["PYTHONSAFEPATH"] = "1"
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         # Imported late: `kernels` and `--help` work without torch.

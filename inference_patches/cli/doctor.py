@@ -7,6 +7,7 @@ from argparse import Namespace
 from tabulate import tabulate
 
 from inference_patches.cli import release
+from inference_patches.errors import printable
 from inference_patches.runtime import inventory
 from inference_patches.serving import doctor
 from inference_patches.serving.doctor.diagnosis import Diagnosis, Finding
@@ -22,7 +23,10 @@ def describe(finding: Finding) -> str:
 def _as_text(diagnosis: Diagnosis, command: Launch | None) -> str:
     parts = ["\n".join(map(describe, diagnosis.findings))]
     if layers := diagnosis.model.get("layers"):
-        parts.append(textwrap.indent(tabulate(layers, headers="keys"), "  "))
+        rows = [
+            layer | {key: printable(layer[key]) for key in ("kind", "stored")} for layer in layers
+        ]
+        parts.append(textwrap.indent(tabulate(rows, headers="keys"), "  "))
     if command:
         parts.append(f"Launch with `inference-patches serve`, or:\n\n{command.shell_line()}")
     elif not diagnosis.faults():

@@ -8,10 +8,10 @@ from argparse import Namespace
 from importlib import metadata
 from typing import Any
 
+from inference_patches import secret_options
 from inference_patches.checkpoints import files
 from inference_patches.cli import output, release
 from inference_patches.errors import SetupError
-from inference_patches.releases import SECRET_OPTIONS
 from inference_patches.reporting import page, privacy, steps
 from inference_patches.reporting.steps import Outcome, Step
 from inference_patches.runtime import devices
@@ -42,7 +42,7 @@ def _steps(options: Namespace, line: CommandLine) -> list[Step]:
 
 def _scrubber(options: Namespace, line: CommandLine) -> privacy.Scrubber:
     secrets = [os.environ.get("VLLM_API_KEY", "")]
-    for given in map(line.options.get, SECRET_OPTIONS):
+    for given in map(line.options.get, secret_options.NAMES):
         secrets += [
             key for key in (given if isinstance(given, list) else [given]) if isinstance(key, str)
         ]

@@ -1,5 +1,6 @@
 """`inference-patches serve`: runs the doctor's checks, then becomes the `vllm serve` they give."""
 
+import functools
 import json
 import os
 import shlex
@@ -8,6 +9,7 @@ from argparse import Namespace
 from typing import NoReturn
 
 from inference_patches import releases
+from inference_patches.checkpoints import download, files, selection
 from inference_patches.cli import release
 from inference_patches.cli.doctor import describe
 from inference_patches.errors import SetupError
@@ -46,6 +48,20 @@ def _curl(command: launch.Launch) -> str:
     return shlex.join([*words, "-d", json.dumps(body)])
 
 
+def _download(model: str, given: arguments.Options) -> bool:
+    """The weights of whichever of the model and its drafter has a hub name. True if any came."""
+    chosen, speculation = selection.of_options(model, given), selection.speculation_of(given)
+    revisions = {model: given.get("revision")}
+    if speculation.get("model") and speculation.get("method") == "dflash":
+        revisions[speculation["model"]] = speculation.get("revision")
+    fetched = [
+        download.complete(name, files.folder_of(name, revision, chosen))
+        for name, revision in revisions.items()
+        if chosen.weights and files.is_readable(name) and not files.is_local(name)
+    ]
+    return any(fetched)
+
+
 def _become(program: str, words: list[str]) -> NoReturn:
     arguments.close_parsers()
     sys.stdout.flush()
@@ -56,7 +72,12 @@ def run(options: Namespace) -> int:
     if any(word.startswith("--help=") for word in options.arguments):
         _become(launch.vllm_program(releases.installed()), options.arguments)
     model, words = _model_and_words(options)
-    diagnosis, command = doctor.examine(model, words, (), options.release, options.speculation)
+    examine = functools.partial(
+        doctor.examine, model, words, (), options.release, options.speculation
+    )
+    diagnosis, command = examine()  # from the headers, so that a fault costs no download
+    if command and _download(model, command.options):
+        diagnosis, command = examine()
     for finding in diagnosis.findings:
         if finding.status != "fault":
             print(describe(finding), flush=True)

@@ -47,6 +47,8 @@ def _show_range(line: CommandLine) -> Document:
     else:
         times = headroom.LIMIT / value
         print(f"\nNothing overflowed. Layer {layer} has the least headroom: {times:,.1f}x.")
+    if all(peak.layer != headroom.VISION for peak in peaks):
+        print("No image was sent, since this server takes none.")
     layers = [
         {"layer": name, "largest": peak if peak <= headroom.LIMIT else None, "where": where}
         for name, peak, where in peaks

@@ -1,40 +1,26 @@
-"""What we expect of a V100 in the main benchmarks. None of it is measured on one.
+"""What our model of a V100 expects of the main benchmarks' cases."""
 
-A case reads its bytes at a V100's rate. What it took an H100 beyond reading grows with the clock.
-"""
+import re
 
-_V100_BYTES_PER_US, _H100_BYTES_PER_US = 850e3, 3170e3
-_CLOCKS = 1.98 / 1.38
+from inference_patches.serving import v100_model
+from inference_patches.serving.v100_model import Matrix
+
 _FP8, _NVFP4 = 1, 9 / 16  # bytes a weight
-_LAYER_BYTES = {
-    "qkvz": 4096 * 5120 * _FP8,
-    "out": 5120 * 1536 * _FP8,
-    "qkv": 3584 * 5120 * _FP8,
-    "gate_up": 8704 * 5120 * _NVFP4,
-    "down": 5120 * 4352 * _NVFP4,
-    "lm_head": 62080 * 5120 * _FP8,
-}
-# Bytes read, and µs on an H100 as docs/design/measurements.md has them.
-_CASES = {
-    **{
-        f"{layer} M={tokens}": (_LAYER_BYTES[layer], time)
-        for tokens, times in {
-            1: (8.71, 4.67, 8.08, 11.0, 6.65, 102),
-            8: (9.7, 5.4, 8.9, 13.05, 8.28),
-        }.items()
-        for layer, time in zip(_LAYER_BYTES, times, strict=False)
-    },
-    "decode 1K": (1 << 20, 6.74),
-    "decode 32K": (32 << 20, 18.88),
-    "decode 128K": (128 << 20, 53.01),
-    "verify 8 at 32K": (32 << 20, 25.5),
-    "verify 8 at 128K": (128 << 20, 64.47),
-    "all-reduce + norm": (0, 3.25),
+_LINEARS = {
+    "qkvz": (4096 * 5120, _FP8),
+    "out": (5120 * 1536, _FP8),
+    "qkv": (3584 * 5120, _FP8),
+    "gate_up": (8704 * 5120, _NVFP4),
+    "down": (5120 * 4352, _NVFP4),
+    "lm_head": (62080 * 5120, _FP8),
 }
 
 
-def v100_microseconds(case: str) -> float | None:
-    if case not in _CASES:
-        return None
-    size, h100 = _CASES[case]
-    return round(size / _V100_BYTES_PER_US + (h100 - size / _H100_BYTES_PER_US) * _CLOCKS, 1)
+def v100_microseconds(case: str) -> tuple[float, float] | None:
+    if (linear := re.fullmatch(r"(\w+) M=([18])", case)) and linear[1] in _LINEARS:
+        (weights, size), rows = _LINEARS[linear[1]], int(linear[2])
+        return v100_model.span(lambda rates: rates.linear(Matrix(weights, weights * size), rows))
+    if attention := re.fullmatch(r"(?:decode|verify (8) at) (\d+)K", case):
+        rows, cache_bytes = int(attention[1] or 1), int(attention[2]) << 20  # 1 KiB a token
+        return v100_model.span(lambda rates: rates.attention(cache_bytes, rows))
+    return v100_model.span(lambda rates: rates.all_reduce) if case == "all-reduce + norm" else None

@@ -1,22 +1,27 @@
 """A report's JSON as a page of Markdown."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tabulate import tabulate
 
+from inference_patches.errors import printable
 from inference_patches.reporting import estimates
 
 Json = Mapping[str, Any]
 _TIGHTEST_LAYERS = 3
+# What would end a cell, or begin a link, an image, a tag, an entity, code or emphasis.
+_MARKUP = re.compile(r"[\\|<\[\]`*~&$@]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|:(?=//)", re.IGNORECASE)
+
+
+def _cell(value: object) -> str:
+    text = "" if value is None else printable(str(value).replace("\n", " "))
+    return _MARKUP.sub(r"\\\g<0>", text)
 
 
 def _table(rows: Iterable[Json]) -> str:
-    # In Markdown a bar would end the cell, and <path> would vanish as a tag.
-    escapes = str.maketrans({"|": "\\|", "<": "\\<", "\n": " "})
-    cells = [
-        {k: "" if v is None else str(v).translate(escapes) for k, v in r.items()} for r in rows
-    ]
+    cells = [{name: _cell(value) for name, value in row.items()} for row in rows]
     lines = tabulate(cells, headers="keys", tablefmt="github", disable_numparse=True).splitlines()
     rule = "|---" * (lines[1].count("|") - 1) + "|"
     head, _, *body = (" ".join(line.split()) for line in lines)  # a long message would pad them all
@@ -49,7 +54,7 @@ def _kernels(result: Json) -> Iterator[str]:
             "case": row["case"],
             "here": row["ours_us"],
             "only reading, here": row.get("floor_us"),
-            "our estimate for a V100": estimate,
+            "our estimate for a V100": "{:.1f} to {:.1f}".format(*estimate),
         }
         for row in result["rows"]
         if (estimate := estimates.v100_microseconds(row["case"]))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.releases import SECRET_OPTIONS, Release
+from inference_patches.releases import Release
 from inference_patches.serving import environment
 
 Options = Mapping[str, Any]  # by the parser's names, such as max_model_len, with its types
@@ -41,8 +41,8 @@ class _Parser:
             bufsize=0,
         )
 
-    def ask(self, words: Sequence[str], is_whole: bool) -> CommandLine:
-        request = {"words": list(words), "is_whole": is_whole, "folder": os.getcwd()}
+    def ask(self, question: str, *details: object) -> Any:
+        request = {"question": question, "details": details, "folder": os.getcwd()}
         self.process.stdin.write(json.dumps(request).encode() + b"\n")
         if not (line := self.process.stdout.readline()):
             del _parsers[self._release]
@@ -52,7 +52,7 @@ class _Parser:
         if "error" in (reply := json.loads(line)):
             cause = " ".join(reply["error"].split()).rstrip(".")
             raise ArgumentError(f"{self._release} refuses these arguments: {cause}.")
-        return CommandLine(**reply)
+        return reply
 
 
 _parsers: dict[Release, _Parser] = {}
@@ -64,13 +64,22 @@ def close_parsers() -> None:
             process.kill()
 
 
+def _parser(release: Release) -> _Parser:
+    if release not in _parsers:
+        _parsers[release] = _Parser(release)
+    return _parsers[release]
+
+
+def knows_model(release: Release, architectures: Sequence[str], model_type: str) -> dict[str, bool]:
+    """Whether vLLM has code of its own for that `architecture`, and for that `model_type`."""
+    return dict(_parser(release).ask("knows_model", architectures, model_type))
+
+
 def read(release: Release, words: Sequence[str], is_whole: bool = False) -> CommandLine:
     """`is_whole` says that nothing will be added, so an option that needs another must have it."""
     if len(words) < 2 and not any(word.startswith("-") for word in words):
         return CommandLine(words[0] if words else None, [], {})
-    if release not in _parsers:
-        _parsers[release] = _Parser(release)
-    line = _parsers[release].ask(words, is_whole)
+    line = CommandLine(**_parser(release).ask("validate" if is_whole else "read", words))
     if not line.options.get("host", True):
         raise ArgumentError(
             "`host` is empty, which vLLM takes for every interface. Give 127.0.0.1 for this "
@@ -88,20 +97,6 @@ def words_of(options: Options) -> list[str]:
         elif not isinstance(value, bool):
             words += map(str, value if isinstance(value, list) else [value])
     return words
-
-
-def secrets(words: Sequence[str]) -> list[str | None]:
-    """For each word that is a secret, or ends in one, its option. Options may be abbreviated."""
-    found, option = [], None
-    for word in words:
-        name, is_joined, _ = word.partition("=")
-        if is_option := word.startswith("-"):
-            typed = name.removeprefix("--").replace("-", "_")
-            option = next(
-                (each for each in SECRET_OPTIONS if typed and each.startswith(typed)), None
-            )
-        found.append(option if is_joined or not is_option else None)
-    return found
 
 
 def attention_backend(options: Options) -> str | None:

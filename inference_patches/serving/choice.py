@@ -38,7 +38,7 @@ def _is_our_speculation(given: Options, model: str) -> bool:
     if selection.of_options(model, given).draft or config.get("method") == "suffix":
         return True
     try:
-        return not config or drafter.read(config, weights=False) is not None
+        return not config or drafter.read(config, selection.Selection(weights=False)) is not None
     except (SetupError, *files.CONFIG_ERRORS):  # the doctor explains it
         return config.get("method") == "dflash"
 

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from inference_patches import envs, releases
+from inference_patches import envs, releases, secret_options
 from inference_patches.errors import SetupError
 from inference_patches.hosts import vllm as plugin
 from inference_patches.releases import Release
@@ -32,7 +32,7 @@ class Launch:
 
     def shown_arguments(self) -> list[str]:
         """With no secret. An option that lacks its value makes vLLM stop, not serve unguarded."""
-        pairs = zip(self.arguments, arguments.secrets(self.arguments), strict=True)
+        pairs = zip(self.arguments, secret_options.by_word(self.arguments), strict=True)
         kept = [(word, secret) for word, secret in pairs if word.startswith("-") or not secret]
         return [word.partition("=")[0] if secret else word for word, secret in kept]
 
@@ -41,7 +41,9 @@ class Launch:
         settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         program = "vllm" if shutil.which("vllm") == self.program else self.program
         words = [*settings, shlex.quote(program), "serve"]
-        for word, secret in zip(self.arguments, arguments.secrets(self.arguments), strict=True):
+        for word, secret in zip(
+            self.arguments, secret_options.by_word(self.arguments), strict=True
+        ):
             option = word.partition("=")[0] + "=" if word.startswith("-") else ""
             words.append(f'{option}"${{{secret.upper()}:?}}"' if secret else shlex.quote(word))
         return " ".join(words)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from inference_patches.checkpoints import files
+from inference_patches.checkpoints import hub
 from inference_patches.synthetic import configs
 from inference_patches.synthetic.writer import stored_tensors
 
@@ -18,9 +18,9 @@ _PATTERNS = {"fp8": [r".*\.(q|k|v|o|down)_proj$"], "nvfp4": [r".*\.(gate|up)_pro
 
 
 def write_checkpoint(folder: Path) -> None:
-    with files.hub(SOURCE) as hub:
+    with hub.client(SOURCE) as client:
         wanted = [*_COPIED, "config.json", "model.safetensors"]
-        source = Path(hub.snapshot_download(SOURCE, allow_patterns=wanted))
+        source = Path(client.snapshot_download(SOURCE, allow_patterns=wanted))
     folder.mkdir()
     for name in _COPIED:
         shutil.copyfile(source / name, folder / name)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from inference_patches.errors import SetupError
+
 
 def _write(kind: str, folder: Path) -> None:
     # Imported late: transformers takes seconds.
@@ -21,11 +23,18 @@ def _write(kind: str, folder: Path) -> None:
 def demo_checkpoint(kind: str) -> Path:
     # Named after the code that writes it, so that an upgrade never serves a stale one.
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.*")))
-    cache = user_cache_path("inference-patches", ensure_exists=True)
+    cache = user_cache_path("inference-patches")
     folder = cache / f"demo-{kind}-{hashlib.sha256(code).hexdigest()[:8]}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            _write(kind, Path(scratch, "demo"))
-            with contextlib.suppress(OSError):  # another start finished first
-                Path(scratch, "demo").rename(folder)
+    try:
+        if not folder.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                _write(kind, Path(scratch, "demo"))
+                with contextlib.suppress(OSError):  # another start finished first
+                    Path(scratch, "demo").rename(folder)
+    except OSError as error:
+        raise SetupError(
+            f"The demo cannot be saved in {cache}: {error.strerror}. Set HOME or XDG_CACHE_HOME to "
+            "a folder that this user can write."
+        ) from error
     return folder

@@ -1,12 +1,5 @@
-import hashlib
-import http.server
-import json
-import os
 import re
 import shutil
-import subprocess
-import sys
-import threading
 
 import pytest
 
@@ -71,52 +64,20 @@ def test_a_file_that_the_index_leaves_out_counts_only_without_the_index(folder):
         files.read(str(folder))
 
 
-@pytest.fixture
-def hub(checkpoint, tmp_path):
-    """A hub on loopback that has one model. Yields its environment and the bytes that it sent."""
-    sent = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            files_there = {file.name: file.read_bytes() for file in checkpoint.iterdir()}
-            listed = [
-                {"type": "file", "path": name, "rfilename": name, "size": len(data), "oid": name}
-                for name, data in files_there.items()
-            ]
-            body = files_there.get(self.path.rpartition("/")[2])
-            if self.path.startswith("/api/models/some/model"):
-                model = {"id": "some/model", "sha": 40 * "0", "siblings": listed}
-                body = json.dumps(listed if "/tree/" in self.path else model).encode()
-            self.send_response(200 if body and "/some/model" in self.path else 404)
-            if span := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                body = body[int(span[1]) : int(span[2]) + 1]
-            self.send_header("Content-Length", str(len(body or b"")))
-            self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
-            self.send_header("X-Repo-Commit", 40 * "0")
-            if not body and "/some/model" in self.path:
-                self.send_header("X-Error-Code", "EntryNotFound")
-            self.end_headers()
-            if body and self.command == "GET":
-                sent.append(self.wfile.write(body))
-
-        do_HEAD = do_GET
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever).start()
-        endpoint = f"http://user:hunter2@127.0.0.1:{server.server_port}"
-        settings = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_TOKEN": "hf_hunter2"}
-        yield os.environ | settings | {"NO_PROXY": "127.0.0.1", "VLLM_API_KEY": "hunter2"}, sent
-        server.shutdown()
-
-
-@pytest.mark.parametrize(("name", "status"), [("some/model", 0), ("other/model", 1)])
-def test_a_hub_name_is_read_from_its_headers_and_no_secret_is_printed(
-    hub, checkpoint, name, status
+@pytest.mark.parametrize("typed", ["model.GGUF", ".", "lost.gguf"])
+@pytest.mark.parametrize("has_config", [False, True])
+def test_gguf_is_a_fault_that_names_a_checkpoint_to_take(
+    checkpoint, tmp_path, capsys, typed, has_config
 ):
-    environment, sent = hub
-    command = [sys.executable, "-m", "inference_patches", "doctor", name, "--gpus=2x16"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == status
-    assert ("the hub does not give it" if status else "channel FP8") in result.stdout
-    assert "hunter2" not in result.stdout + result.stderr and "Traceback" not in result.stderr
-    assert sum(sent) < sum(file.stat().st_size for file in checkpoint.iterdir()) / 10
+    (tmp_path / "model.GGUF").write_bytes(b"GGUF")
+    if has_config:
+        shutil.copy(checkpoint / "config.json", tmp_path)
+    assert main(["doctor", str(tmp_path / typed)]) == 1
+    assert re.search(r"FAULT.* is GGUF.*nvidia/Qwen3\.8", capsys.readouterr().out)
+
+
+def test_gguf_beside_safetensors_is_left_alone_and_a_file_is_no_folder(folder):
+    (folder / "model.gguf").write_bytes(b"GGUF")
+    assert files.read(str(folder)).headers
+    with pytest.raises(CheckpointError, match="it is a file"):
+        files.read(str(folder / SHARD))

@@ -16,7 +16,7 @@ from inference_patches.suites import linear as linear_suite
 from inference_patches.suites.support import checks
 from tests.oracles import model as oracles
 from tests.support import agent, served
-from tests.support.checkpoints import OVERFLOW, with_an_overflow
+from tests.support.checkpoints import OVERFLOW, altered, with_an_overflow
 
 INSTALLED = served.SERVE[-1]
 
@@ -153,6 +153,14 @@ def test_verify_range_gives_the_oracles_peaks_and_names_the_first_overflow(
     oracles.log_probabilities(model, tokens)
     expected = [max(own).item() for own in peaks]
     assert [float(row[1]) for row in rows[:4]] == pytest.approx(expected, abs=0.1)
+
+    def amplify(tensors, config):
+        for layer in ("linear_fc1", "linear_fc2"):
+            tensors[f"model.visual.blocks.0.mlp.{layer}.weight"] *= 1000
+
+    folder = altered(checkpoint, tmp_path / "loud tower", amplify)
+    assert main(["verify", "range", str(folder)]) == 1
+    assert "vision overflows FP16 first, at blocks.0.mlp.linear_fc2" in capsys.readouterr().out
 
     monkeypatch.setattr(headroom, "_PROMPTS", [OVERFLOW])
     folder = with_an_overflow(checkpoint, tmp_path / "model")

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from markdown_it import MarkdownIt
 
 from inference_patches.cli import main
 from inference_patches.reporting import estimates, page, privacy, steps
@@ -75,9 +76,24 @@ def test_a_benchmark_stands_beside_its_estimate():
     step = steps.Outcome("ok", result=result)._asdict()
     written = page.render({"version": "1", "steps": {"bench linear": step}})
     assert written.count("| 1.5 | 1.0 |") == len(LAYERS) and "M=256" not in written
-    assert (
-        f"| {estimates.v100_microseconds('down M=1')} |" in written and "never measured" in written
-    )
+    fast, slow = estimates.v100_microseconds("down M=1")
+    assert f"| {fast:.1f} to {slow:.1f} |" in written and "never measured" in written
+    assert 12.5e6 / 879e3 < fast < 12.5e6 / 663e3 < slow  # its bytes, at rates measured on V100s
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[a](https://example.com) ![b](c) <img src=x> <https://example.com> www.example.com",
+        r"a\|b | c `d` *e* _f_ ~~g~~ &amp; gate_up \[h\]",
+    ],
+)
+def test_a_files_text_stays_text_on_the_page(text):
+    written = page.render({"model": f"{text}\x1b[2J", "steps": {"a": {"result": None}}})
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(written)
+    _, _, cell, *_ = (token for token in tokens if token.type == "inline")
+    assert [(part.type, part.content) for part in cell.children] == [("text", text + r"\x1b[2J")]
+    assert "://" not in written.replace(r"\://", "") and "www." not in written
 
 
 @pytest.mark.parametrize(

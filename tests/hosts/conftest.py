@@ -59,9 +59,8 @@ def load(host, monkeypatch, caplog):
             )
         monkeypatch.setattr(host.get_tp_group(), "world_size", ranks)
         monkeypatch.setattr(host.get_tp_group(), "rank_in_group", rank)
-        config = EngineArgs(
-            model=str(folder), tensor_parallel_size=ranks, language_model_only=True, **arguments
-        ).create_engine_config()
+        arguments = {"tensor_parallel_size": ranks, "language_model_only": True} | arguments
+        config = EngineArgs(model=str(folder), **arguments).create_engine_config()
         model_config = adjust(config) or config.model_config
         with set_current_vllm_config(config):
             model = get_model(vllm_config=config, model_config=model_config)

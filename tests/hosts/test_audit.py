@@ -10,11 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from inference_patches.checkpoints import shards
+from inference_patches.cli import main
 from inference_patches.errors import SetupError
 from inference_patches.runtime.inventory import imagined
 from inference_patches.serving import doctor
+from tests.oracles import model as oracle
 from tests.support import served
 from tests.support.checkpoints import LAYERS, altered, small_mistral, with_draft_layer
+from tests.support.doctor import examine, messages
 from tests.support.loaded import assert_rank_holds_its_slices
 from tests.support.published import write_headers
 
@@ -83,6 +86,11 @@ def save_again(folder):
     remove(shards.INDEX)(folder)
 
 
+def narrow_the_mlp(config, **more):
+    config["text_config"]["intermediate_size"] = 256
+    config.update(more)
+
+
 DAMAGES = {
     "no tokenizer": (remove("tokenizer.json"), r"tokenizer\.json is missing"),
     "half a tokenizer": (cut("tokenizer.json"), r"tokenizer\.json cannot be read"),
@@ -110,6 +118,19 @@ DAMAGES = {
         r"holds layers\.3\..* has no place",
     ),
     "endless layers": (text_config(num_hidden_layers=10**9, layer_types=None), "has a wrong one"),
+    "endless drafts": (text_config(mtp_num_hidden_layers=10**6), "layers is 1,000,000"),
+    "endless experts": (text_config(num_experts=10**9), "num_experts is 1,000,000,000"),
+    "an endless tower": (
+        edit("config.json", lambda config: config["vision_config"].update(depth=10**6)),
+        "depth is 1,000,000",
+    ),
+    **{
+        f"a narrower MLP, and an auto_map of {len(code)}": (
+            edit("config.json", lambda c, code=code: narrow_the_mlp(c, auto_map=code)),
+            r"is \[\d+, \d+\] in the checkpoint, and",
+        )
+        for code in ({}, {"AutoModel": "modeling.Model"})
+    },
     "a word for a number": (text_config(head_dim="abc"), r"has a wrong one .*head_dim"),
     "deep JSON": (write("config.json", "[" * 200_000), r"config\.json cannot be read"),
 }
@@ -156,6 +177,77 @@ def test_the_vision_tower_is_judged_only_if_it_is_loaded(load, folder, change):
     change(folder)
     assert faults(folder) and not faults(folder, "--language-model-only")
     assert_rank_holds_its_slices(load(folder).model, folder, 1, 0)
+
+
+def test_a_checkpoint_that_says_it_has_no_tower_is_served_without_images(load, folder):
+    keep_tensors(lambda name: "visual" not in name)(folder)
+    assert "Serve it with --language-model-only" in faults(folder)[0]
+    remove("preprocessor_config.json", "video_preprocessor_config.json")(folder)
+    edit("config.json", lambda config: config.update(language_model_only=True))(folder)
+    assert doctor.examine(str(folder), (), imagined("1x16"))[1].options["language_model_only"]
+    assert load(
+        folder, language_model_only=False
+    ).config.model_config.multimodal_config.language_model_only
+
+
+@pytest.mark.parametrize(
+    "roots",
+    [
+        {"model.visual.": "model.language_model.visual."},
+        {"model.language_model.": "model.language_model.language_model.language_model."},
+        {"model.language_model.": "model.", "model.visual.": "visual."},
+        {"model.language_model.": "language_model.", "lm_head.": "language_model.lm_head."},
+    ],
+    ids=str,
+)
+def test_a_tensor_loads_under_any_root_that_the_doctor_passes(load, checkpoint, tmp_path, roots):
+    def rename(tensors, config):
+        for name in list(tensors):
+            if root := next(filter(name.startswith, roots), None):
+                tensors[roots[root] + name.removeprefix(root)] = tensors.pop(name)
+
+    folder = altered(checkpoint, tmp_path / "model", rename)
+    assert not faults(folder)
+    model, stored = load(folder, language_model_only=False).model, oracle.stored_tensors(checkpoint)
+    assert_rank_holds_its_slices(model, checkpoint, 1, 0)
+    assert model.visual.pos_embed.weight.equal(stored["model.visual.pos_embed.weight"].half())
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"architectures": ["Qwen3_8ForConditionalGeneration"]}, '["Qwen3_5ForConditionalGen'),
+        ({"architectures": None}, "none is named"),
+        ({"model_type": "qwen3_8"}, '{"model_type": "qwen3_5"}'),
+        ({"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "--trust-remote-code"),
+    ],
+)
+def test_a_model_that_vllm_does_not_know_is_one_fault(folder, values, message):
+    edit("config.json", lambda config: config.update(values))(folder)
+    assert [message in fault for fault in faults(folder)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("values", "typed", "reason"),
+    [
+        ({}, "--load-format=dummy", "not loaded from safetensors"),
+        ({"architectures": ["InternLM2ForCausalLM"]}, "", "transformers lacks its architecture"),
+    ],
+)
+def test_a_comparison_that_cannot_be_made_gets_a_warning(tmp_path, values, typed, reason):
+    edit("config.json", lambda config: config.update(values))(small_mistral(tmp_path))
+    diagnosis, options = examine(tmp_path, imagined("1x16"), typed)
+    assert options and reason in messages(diagnosis, "warning")
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_files_text_cannot_steer_the_terminal(folder, capsys, is_known):
+    named = ["\x1b]0;title\a\x9b2J\r\nok      forged\u202e"]
+    named += ["Qwen3_5ForConditionalGeneration"] * is_known
+    edit("config.json", lambda config: config.update(architectures=named))(folder)
+    assert main(["doctor", str(folder), "--gpus=1x16"]) == (not is_known)
+    printed = capsys.readouterr().out
+    assert printed.replace("\n", "").isprintable() and r"\x9b2J\r\nok      forged" in printed
 
 
 def test_the_draft_is_judged_only_if_it_is_loaded(load, checkpoint, tmp_path):

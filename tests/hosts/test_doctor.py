@@ -214,6 +214,7 @@ def test_published_flash_next_fits_four_cards_of_32_gb_with_its_table_in_host_me
     assert options["tensor_parallel_size"] == 4 and diagnosis.model["context"] == 262144
     assert 19 * GIB < diagnosis.model["weight_bytes_per_card"] < 22 * GIB
     assert diagnosis.model["host_bytes"] == 76 * GIB
+    assert diagnosis.model["v100_estimate"]["token_ms"] == pytest.approx(1000 / 93, rel=0.2)
     assert diagnosis.model["routes"]["hyper-connection"] == {"fused, sharded over 4 ranks": 97}
     experts = {"kind": "mlp.experts.down_proj", "count": 48 * 512, "stored": "NVFP4"}
     assert experts | {"route": "Volta experts"} in diagnosis.model["layers"]

@@ -41,7 +41,8 @@ def test_the_readmes_table_is_the_doctors(published):
 @pytest.mark.parametrize("cards", ["1x32", "2x16"])
 def test_a_small_rig_holds_an_agents_context_with_drafts_and_a_16_bit_cache(published, cards):
     diagnosis, options = examine(published["nvidia"], imagined(cards))
-    assert options["max_model_len"] == diagnosis.model["context"] >= 100_000
+    assert diagnosis.model["context"] >= 100_000
+    assert options["max_model_len"] == "auto"  # since graphs and NCCL may take more than we count
     assert options["speculative_config"]["method"] == "mtp" and options["enable_prefix_caching"]
     assert "kv_cache_dtype" not in options and diagnosis.environment[HOST_EMBEDDING] == "1"
 
@@ -69,6 +70,48 @@ def test_each_way_to_more_context_gives_what_is_promised(published):
             )
 
 
+@pytest.mark.parametrize("publisher", ["nvidia", "unsloth"])
+@pytest.mark.parametrize("cards", ["1x32", "2x16", "2x18", "2x32"])
+def test_images_are_on_just_where_an_agents_context_fits_beside_them(published, publisher, cards):
+    _, options = examine(published[publisher], imagined(cards))
+    seeing, _ = examine(published[publisher], imagined(cards), "--no-language-model-only")
+    assert ("language_model_only" not in options) == (seeing.model["context"] >= 102_400)
+
+
+@pytest.mark.parametrize(
+    ("typed", "effect"),
+    [
+        ("--kv-cache-memory-bytes=9000000000", 1),
+        ("--kv-cache-memory-bytes=4G", -1),
+        ("--num-gpu-blocks-override=100", -1),
+        ("--mamba-ssm-cache-dtype=float16", 1),
+        ("--block-size=1024", -1),
+        ("--limit-mm-per-prompt.image=2", 0),
+        ("--mm-processor-kwargs.max_pixels=262144", 1),
+        ("--hf-overrides.text_config.max_position_embeddings=65536", -1),
+    ],
+)
+def test_an_option_that_only_changes_a_size_is_planned(published, typed, effect):
+    (plain, _), (sized, options) = (
+        examine(published["nvidia"], imagined("1x32"), each) for each in ("", typed)
+    )
+    change = sized.model["context"] - plain.model["context"]
+    assert (change > 0) - (change < 0) == effect and options["speculative_config"]
+    assert 2048 * options["max_num_seqs"] <= sized.model["context"] or "overrides" in typed
+    held = sized.model["weight_bytes_per_card"] + sized.model["cache_bytes_per_card"]
+    assert held < 30 * 2**30
+
+
+@pytest.mark.parametrize(("size", "said"), [("20G", "too large"), ("100M", "too small")])
+def test_a_given_cache_that_cannot_work_is_a_fault(published, size, said):
+    diagnosis, _ = examine(published["nvidia"], imagined("1x32"), f"--kv-cache-memory-bytes={size}")
+    assert said in messages(diagnosis, "fault")
+
+
+def test_where_vllm_measures_the_memory_each_sequence_still_has_a_state(published):
+    assert examine(published["nvidia"], imagined("2x16"), "-pp 2")[1]["max_num_seqs"] == 16
+
+
 def test_the_users_flag_keeps_the_embedding_on_the_cards(published, monkeypatch):
     moved, _ = examine(published["nvidia"], imagined("1x32"))
     monkeypatch.setenv(HOST_EMBEDDING, "0")
@@ -88,10 +131,38 @@ def test_slower_links_and_fewer_cards_lower_the_estimate(published):
     rigs = "4x32", "4x32:pairs", "4x32:pcie", "2x32", "2x32:pcie", "1x32"
     found = [examine(published["unsloth"], imagined(rig)) for rig in rigs]
     times = [diagnosis.model["v100_estimate"]["token_ms"] for diagnosis, _ in found]
-    assert times == sorted(set(times)) and 8.3 <= times[0] <= 8.8  # as in measurements.md
+    assert times == sorted(set(times))
     assert all("an estimate, not measured" in messages(d, "ok") for d, _ in found)
     assert ["disable_custom_all_reduce" in o for _, o in found] == [":" in rig for rig in rigs]
     assert "NVLink joins ranks 0-1, 2-3; PCIe joins" in messages(found[1][0], "ok")
+
+
+def estimate(folder, cards):
+    return examine(folder, imagined(cards))[0].model["v100_estimate"]
+
+
+def test_the_slow_end_of_the_estimate_is_within_a_tenth_of_what_v100s_have_done(published):
+    """As in docs/design/estimates.md. The fork's plain token is left out: it fuses less."""
+    one, two, four = (estimate(published["nvidia"], cards) for cards in ("1x32", "2x32", "4x16"))
+    assert (one["token_ms"], one["round_ms"]) == pytest.approx((1000 / 34, 36.5), rel=0.1)
+    assert four["round_ms"] == pytest.approx(13.0, rel=0.1)
+    slowest = [rig["prefill_tokens_per_s_range"][0] for rig in (one, two, four)]
+    assert slowest == pytest.approx([1150, 2257, 4170], rel=0.1)
+    assert all(rig["token_ms_range"][0] < rig["token_ms"] for rig in (one, two, four))
+
+
+def test_the_readmes_estimates_are_the_doctors(published):
+    span = r"([\d,]+) to ([\d,]+)"
+    rows = re.findall(
+        rf"^\| (\d) x (\d+) GB, (\w+) \| (\w+)'s \| {span} \| {span} \| {span} \|$", README, re.M
+    )
+    assert len(rows) == 4
+    for count, size, link, publisher, *figures in rows:
+        rig = f"{count}x{size}" + ":pcie" * (link == "PCIe")
+        said = messages(examine(published[publisher], imagined(rig))[0], "ok")
+        assert re.search(
+            "{} to {} tokens .* {} to {} rounds .* {} to {} tokens".format(*figures), said
+        )
 
 
 @pytest.mark.parametrize(("cards", "stages", "ranks"), [(3, 3, 1), (6, 3, 2)])

@@ -14,7 +14,7 @@ from inference_patches.serving import doctor
 from inference_patches.serving.arguments import words_of
 from inference_patches.synthetic import writer
 from tests.support import served
-from tests.support.published import rank_of_27b, write_hollow_flash_next_rank
+from tests.support.published import rank_of_27b, write_27b_as_nvidia, write_hollow_flash_next_rank
 from tests.support.served import Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
@@ -30,10 +30,15 @@ def logged(server, pattern):
     return float(re.search(pattern, server.log())[1])
 
 
-@pytest.mark.parametrize(("ranks", "card"), [(2, "1x16"), (1, "1x32")])
-def test_a_rank_of_the_27b_model_fills_the_context_that_it_is_promised(tmp_path, ranks, card):
-    writer.write_checkpoint(tmp_path / "model", rank_of_27b(ranks, "nvidia"), device="cuda")
-    assert_serves_as_counted(tmp_path, card)
+def test_the_whole_27b_model_in_nvidias_layout_fills_its_context_in_32_gb(tmp_path):
+    (tmp_path / "model").mkdir()
+    write_27b_as_nvidia(tmp_path / "model", "cuda")
+    assert_serves_as_counted(tmp_path, "1x32")
+
+
+def test_a_tp2_rank_of_it_fills_its_context_in_16_gb(tmp_path):
+    writer.write_checkpoint(tmp_path / "model", rank_of_27b(2, "nvidia"), device="cuda")
+    assert_serves_as_counted(tmp_path, "1x16")
 
 
 @served.needs(V0_35)
@@ -62,8 +67,8 @@ def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
     )
     command = [sys.executable, "-c", SERVE, "serve", served.SERVE[-1], *arguments]
     with Server(command, environment, tmp_path / "log", routes) as server:
-        prompt = random.Random(0).choices(range(50_000), k=counted["context"] - 8)
-        server.wait_until_ready()
+        context = server.wait_until_ready().post("/tokenize", prompt="")["max_model_len"]
+        prompt = random.Random(0).choices(range(50_000), k=context - 8)
         request = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}
         reply = server.post("/v1/completions", **request, logprobs=None if is_hollow else 0)
         print(
@@ -75,11 +80,13 @@ def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
         loaded = logged(server, r"Model loading took ([\d.]+) GiB") * GIB
         peak = logged(server, r"Peak reserved after load_model: (\d+)")
         cache = logged(server, r"Available KV cache memory: ([\d.]+) GiB") * GIB
-        print(f"{loaded=} {peak=} {cache=} free at the end={torch.cuda.mem_get_info()[0]}")
+        print(
+            f"{context=} {loaded=} {peak=} {cache=} free at the end={torch.cuda.mem_get_info()[0]}"
+        )
 
     assert reply["usage"]["completion_tokens"] == 8
     if not is_hollow:
         assert torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"]).isfinite().sum() == 8
     assert counted["weight_bytes_per_card"] == pytest.approx(loaded, rel=0.05)
     assert peak < loaded + GIB
-    assert counted["cache_bytes_per_card"] <= cache
+    assert counted["cache_bytes_per_card"] <= cache and counted["context"] <= context

@@ -159,8 +159,8 @@ def test_false_in_a_config_file_turns_a_switch_off(release, tmp_path):
         ("--tool-call-parser qwen4", "", "qwen4 is none of"),
         ("--port", "", "expected one argument"),
         ("-sc.method", "", "has no value"),
-        ("--no-such-option 1", "", "does not know --no-such-option 1"),
-        ("other", "", "does not know other"),
+        ("--no-such-option 1", "", r"does not know --no-such-option\."),
+        ("other", "", "a word that belongs to no option"),
     ],
 )
 def test_a_bad_argument_gets_one_message(release, tmp_path, monkeypatch, typed, saved, message):

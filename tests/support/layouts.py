@@ -50,6 +50,10 @@ def _as_modelopt_parts(parts):
     return renamed | {"weight": parts["weight_packed"], "weight_scale": parts["weight_scale"]}
 
 
+def as_modelopt(matrix, scheme):
+    return _as_modelopt_parts(_parts(matrix, scheme))
+
+
 def _as_official_parts(parts):
     return {"weight": parts["weight"], "weight_scale_inv": parts["weight_scale"]}
 
@@ -74,7 +78,7 @@ def _compressed_tensors_config(schemes, plain):
     }
 
 
-def _modelopt_config(schemes, plain):
+def modelopt_config(schemes, plain):
     entries = {"tensor": {"quant_algo": "FP8"}, "nvfp4": {"quant_algo": "NVFP4", "group_size": 16}}
     settings = entries[next(iter(schemes.values()))] | {
         "ignore": ["model.visual*", "*conv1d", *(name for name in plain if "visual" not in name)]
@@ -101,7 +105,7 @@ def _official_config(schemes, plain):
 
 _FAMILIES = {
     "compressed-tensors": (dict, _compressed_tensors_config),
-    "modelopt": (_as_modelopt_parts, _modelopt_config),
+    "modelopt": (_as_modelopt_parts, modelopt_config),
     "fp8": (_as_official_parts, _official_config),
 }
 # The first pattern that a linear of the text model matches gives its scheme. None: 16-bit.

@@ -4,10 +4,12 @@ import dataclasses
 import json
 
 import torch
+from safetensors.torch import save_file
 
 from inference_patches.checkpoints import architecture
 from inference_patches.synthetic import configs, shapes, writer
 from inference_patches.synthetic.tokenizer import write_tokenizer
+from tests.support import layouts
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 VISION |= {"num_position_embeddings": 2304}
@@ -57,6 +59,32 @@ def write_hollow_flash_next(folder):
 def write_hollow_flash_next_rank(folder):
     """A TP1 model with one TP4 rank's share, for dummy weights."""
     return _write_hollow(folder, shapes.FLASH_NEXT_PROXY)
+
+
+def write_27b_as_nvidia(folder, device):
+    """At its real size, with random weights: ModelOpt's mixed layout, and the whole tower."""
+    shape, schemes = rank_of_27b(1, "nvidia"), {}
+    write_hollow_27b(folder, "nvidia")
+    write_tokenizer(folder, shape.vocabulary)
+    config = json.loads((folder / "config.json").read_text())
+    sizes = list(writer.stored_sizes(architecture.empty_model(config)))
+    patterns, generator = configs.format_patterns(shape), torch.Generator(device).manual_seed(0)
+    for number in range(_FILES):
+        tensors = {}
+        for name, size in sizes[number::_FILES]:
+            module, values = (
+                name.removesuffix(".weight"),
+                writer.random_tensor(name, size, generator),
+            )
+            if format := "visual" not in name and configs.format_of(module, patterns):
+                schemes[module] = "tensor" if format == "fp8" else format
+                parts = layouts.as_modelopt(values, schemes[module])
+                tensors |= {f"{module}.{part}": tensor.cpu() for part, tensor in parts.items()}
+            else:
+                tensors[name] = values.bfloat16().cpu()
+        save_file(tensors, folder / f"model-{number}.safetensors")
+    config["quantization_config"] = layouts.modelopt_config(schemes, [])
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _write_hollow(folder, shape, **text):

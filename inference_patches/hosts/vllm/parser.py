@@ -9,17 +9,19 @@ import dataclasses
 import enum
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, NoReturn
 
+from inference_patches import secret_options
 from inference_patches.hosts.vllm.releases import adapter
 
 _PLACEHOLDER = "MODEL"  # some of vLLM's ways work only after a model
 
 
 def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+    raise ValueError(re.sub(r"(?<=ambiguous option: )([^=]*)=.*(?= could match)", r"\1", message))
 
 
 def _check_values(options: dict[str, Any]) -> None:
@@ -83,7 +85,9 @@ class Reader:
 
         config_file.install()
         self._command, self._parser = ServeSubcommand(), Parser()
-        actions = self._command.subparser_init(self._parser.add_subparsers())._actions
+        serve = self._command.subparser_init(self._parser.add_subparsers())
+        actions = list(serve._actions)
+        serve.add_argument(config_file.SPECULATION, default=argparse.SUPPRESS)
         self._defaults = {action.dest: action.default for action in actions}
         for action in actions:  # so that a result holds just what was given
             action.default = argparse.SUPPRESS
@@ -109,7 +113,9 @@ class Reader:
         if "config" in options:
             _refuse("a --config file cannot name another")
         if unknown := options.pop("unknown"):
-            _refuse(f"it does not know {' '.join(unknown)}")
+            _refuse(f"it does not know {secret_options.describe_unknown(unknown)}")
+        for key in options.get("api_key") or ():
+            secret_options.require_expanded(key or "")
         _check_values(options)
         _check_parsers(options)
         return {"model": model or options.get("model"), "words": words, "options": options}
@@ -124,6 +130,16 @@ class Reader:
         """Of a whole line, since some options need others."""
         self._command.validate(argparse.Namespace(**self._defaults | self._parse(words)))
         return self.read(words)
+
+    def knows_model(self, architectures: list[str], model_type: str) -> dict[str, bool]:
+        from vllm.model_executor.models.registry import ModelRegistry
+        from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+        names = {ModelRegistry._normalize_arch(name, None) for name in architectures}
+        return {
+            "architecture": bool(names & ModelRegistry.get_supported_archs()),
+            "model_type": model_type in _CONFIG_REGISTRY,
+        }
 
 
 def _plain(value: Any) -> Any:
@@ -144,7 +160,7 @@ def main() -> None:
         request = json.loads(line)
         os.chdir(request["folder"])
         try:
-            reply = (reader.validate if request["is_whole"] else reader.read)(request["words"])
+            reply = getattr(reader, request["question"])(*request["details"])
         except IndexError:
             reply = {"error": "the last option has no value"}
         except (Exception, SystemExit) as error:  # each type of option raises its own

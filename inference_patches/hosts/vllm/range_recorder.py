@@ -61,7 +61,8 @@ class _Peaks(TorchDispatchMode):
 class RangeRecorder:
     model_runner: Any
 
-    def record_ranges(self) -> None:
+    def record_ranges(self) -> bool:
+        """Returns whether the server takes images."""
         model = self.model_runner.get_model()
         self._peaks = peaks = _Peaks(model)
 
@@ -77,9 +78,13 @@ class RangeRecorder:
             module.register_forward_hook(note)
 
         for name, module in model.named_modules():
-            if isinstance(module, LinearBase) or name.rpartition(".")[0].endswith("layers"):
+            if isinstance(module, LinearBase) or name.rpartition(".")[0].endswith(
+                ("layers", "blocks")
+            ):
                 watch(name, module)
         peaks.__enter__()  # for the rest of this worker's life
+        media = self.model_runner.model_config.multimodal_config
+        return bool(media and media.get_limit_per_prompt("image"))
 
     def recorded_ranges(self) -> dict[str, str]:
         """In the order of their first use. As text, since JSON has no infinity."""

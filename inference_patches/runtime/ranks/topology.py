@@ -54,6 +54,10 @@ class Wiring:
         return pairs if self.ranks == 4 and sorted(sum(pairs, ())) == [0, 1, 2, 3] else []
 
     @property
+    def slowest_link(self) -> Link:
+        return next(link for link in reversed(Link) if self.joined_by(link))
+
+    @property
     def has_broken_nvlink(self) -> bool:
         return any(self.offered[pair] is Link.NVLINK for pair in self.failed)
 

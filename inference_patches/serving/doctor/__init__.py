@@ -21,6 +21,7 @@ from inference_patches.serving.doctor import (
     routes,
     software,
     speed,
+    storage,
 )
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 from inference_patches.serving.doctor.sizing import Budget
@@ -29,10 +30,10 @@ from inference_patches.serving.doctor.sizing import Budget
 def _estimate_speed(
     diagnosis: Diagnosis, plan: Plan, budget: Budget, wiring: Wiring | str | None
 ) -> None:
-    is_counted = plan.engine.cards is Cards.VOLTA and plan.decoder.is_ours
-    if is_counted and not budget.text.get("num_experts") and not diagnosis.faults():
-        taken = wiring if isinstance(wiring, Wiring) and plan.all_reduce.is_ours else None
-        speed.estimate(diagnosis, budget, taken)
+    layers = plan.hyper_connections if plan.has_hyper_connections else plan.decoder
+    if plan.engine.cards is Cards.VOLTA and layers.is_ours and not diagnosis.faults():
+        known = wiring if isinstance(wiring, Wiring) else None
+        speed.estimate(diagnosis, plan.model.layout, budget, known, plan.peer_memory.is_ours)
 
 
 def _examine_model(
@@ -44,6 +45,10 @@ def _examine_model(
     speculates = bool(selection.speculation_of(diagnosis.effective))
     refusals.check_speculation(speculates, bool(gpus) or not release.has_cpu_platform)
     checkpoint = files.read(name, given.get("revision"), chosen)
+    if checkpoint.is_saved_without_vision:
+        chosen = dataclasses.replace(chosen, vision=False)
+        diagnosis.options["language_model_only"] = True
+        diagnosis.note("images", "ok", "off, since the checkpoint was saved without them")
     if is_imagined and chosen.tokenizer and not tokenizer_files.has_vocabulary(checkpoint.folder):
         chosen = dataclasses.replace(chosen, tokenizer=False)
         message = "There is no tokenizer here. The plan holds, but `serve` needs tokenizer.json."
@@ -52,6 +57,8 @@ def _examine_model(
     layout = model.check_files(diagnosis, checkpoint, chosen, release, capabilities)
     with diagnosis.checking("ranks"):
         model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))
+        if not is_imagined:
+            storage.check_shared_memory(diagnosis)
     if diagnosis.findings[-1].status == "fault":
         return False
     ranks = diagnosis.options["tensor_parallel_size"]
@@ -88,12 +95,16 @@ def _note_unreadable(diagnosis: Diagnosis, name: str) -> None:
 
 def _take_speculation(diagnosis: Diagnosis, release: Release) -> None:
     if diagnosis.speculation is None:
+        diagnosis.speculation = diagnosis.given.get("speculation")  # from a --config file
+    if diagnosis.speculation is None:
         return
     if not speculation.is_left_to_us(diagnosis.given):
         message = "--speculation has no effect, since vLLM's own --speculative-config is given."
         diagnosis.note("speculation", "warning", message)
     elif config := speculation.read(diagnosis.speculation):
         diagnosis.options["speculative_config"] = speculation.tuned(config, release)
+    elif "speculation" in diagnosis.given:  # so that the server knows that line to be read
+        diagnosis.options["speculative_config"] = None
 
 
 def examine(
@@ -140,6 +151,8 @@ def examine(
             if name and release:
                 _note_unreadable(diagnosis, name)
             links.check(diagnosis, imagined)
+    if not imagined:
+        storage.check_caches(diagnosis, bool(gpus))
     if not (name and release) or diagnosis.faults():
         return diagnosis, None
     settings = launch.variables(capabilities, has_hyper_connections, diagnosis.given)

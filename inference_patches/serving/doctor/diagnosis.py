@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from inference_patches.errors import SetupError
+from inference_patches.errors import SetupError, printable
 from inference_patches.serving.arguments import Options
 
 Status = Literal["ok", "warning", "fault"]
@@ -31,7 +31,7 @@ class Diagnosis:
         return {**self.options, **self.given}
 
     def note(self, check: str, status: Status, message: str) -> None:
-        self.findings.append(Finding(check, status, message))
+        self.findings.append(Finding(check, status, printable(message)))
 
     @contextlib.contextmanager
     def checking(self, check: str, status: Status = "fault") -> Iterator[None]:

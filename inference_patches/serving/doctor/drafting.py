@@ -17,12 +17,7 @@ from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 # A start with one of these may work only without speculation.
 _AT_ODDS = (
-    *(
-        "logits_processors",
-        "watermark_config",
-        "num_gpu_blocks_override",
-        "max_num_scheduled_tokens",
-    ),
+    *("logits_processors", "watermark_config", "max_num_scheduled_tokens"),
     *("kv_sharing_fast_prefill", "enable_prompt_embeds", "use_replayssm"),
 )
 _FEWEST_TOKENS = 64
@@ -57,7 +52,7 @@ def _try_the_draft_layer(
     """Raises whatever would stop a start with it."""
     chosen = dataclasses.replace(selection.of_options(name, options), tokenizer=False, vision=False)
     checkpoint = files.read(name, options.get("revision"), chosen)
-    audit.check(checkpoint, chosen, on_volta=True)
+    audit.check(checkpoint, chosen, on_volta=True, warn=bool)  # the target's check has warned
     table.of_draft(planning.plan_of(release, checkpoint, options, gpus))
     return checkpoint
 
@@ -96,7 +91,7 @@ def choose(
         return _by_default(diagnosis, name, checkpoint, release, gpus)
     chosen = selection.of_options(name, diagnosis.effective)
     config = selection.speculation_of(diagnosis.effective)
-    if dflash2 := drafter.read(config, chosen.weights):
+    if dflash2 := drafter.read(config, chosen):
         if not release.speculates_in_graphs:
             raise SetupError(
                 f"DFlash2 needs {V0_35}, and this is {release}. Take --speculation mtp."

@@ -18,20 +18,12 @@ from inference_patches.runtime.workspace import WORKSPACE_BYTES
 from inference_patches.serving.doctor import drafting, memory_budget, sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
-_OUTSIDE_BYTES = 1 << 30  # CUDA's context, NCCL and the graphs, which that share leaves out
+_OUTSIDE_BYTES = 1 << 30  # CUDA's context and NCCL's buffers, which vLLM's share leaves out
 _RANK_HOST_BYTES = 3 << 30  # a worker's Python, torch and CUDA
 _SERVER_HOST_BYTES = 4 << 30  # the API server's and the engine's
 # With one of these, the count below would be wrong, and vLLM's own measurement decides.
-_UNCOUNTED_OPTIONS = (
-    "cpu_offload_gb",
-    "enable_lora",
-    "hf_overrides",
-    "kv_cache_memory_bytes",
-    "limit_mm_per_prompt",
-    "mamba_ssm_cache_dtype",
-    "num_gpu_blocks_override",
-    "offload_group_size",
-)
+_UNCOUNTED_OPTIONS = ("cpu_offload_gb", "enable_lora", "offload_group_size")
+_UNCOUNTED_SEQUENCES = 16  # each needs a block for its GDN state, and vLLM's 256 seldom have one
 
 
 def _gib(size: int) -> str:
@@ -60,6 +52,13 @@ def _utilization(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> float:
     return share
 
 
+def _granted_bytes(diagnosis: Diagnosis, gpus: Sequence[Gpu]) -> int:
+    share = _utilization(diagnosis, gpus)
+    if diagnosis.given.get("kv_cache_memory_bytes"):  # then vLLM holds itself to no share
+        return min(gpu.free_bytes for gpu in gpus) - _OUTSIDE_BYTES
+    return int(share * min(gpu.total_bytes for gpu in gpus))
+
+
 def _host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -79,9 +78,12 @@ def _can_move_the_embedding(held: footprint.Footprint, plan: Plan, is_imagined: 
 
 def _image_sizes(checkpoint: Checkpoint, diagnosis: Diagnosis) -> list[int]:
     """The limits that we may choose from, the last being the checkpoint's own."""
-    if not checkpoint.has_gdn_layers or "mm_processor_kwargs" in diagnosis.given:
+    if not checkpoint.has_gdn_layers:
         return [sizing.QWENS_IMAGE_PIXELS]
     own = tokenizer_files.most_pixels(checkpoint.folder) or sizing.QWENS_IMAGE_PIXELS
+    if "mm_processor_kwargs" in diagnosis.given:
+        asked = tokenizer_files.pixels_of(diagnosis.given["mm_processor_kwargs"] or {})
+        return [asked if isinstance(asked, int) else own]
     return sorted({min(own, memory_budget.SMALL_IMAGE_PIXELS), own})
 
 
@@ -99,11 +101,13 @@ def _follow_drafts(budget: sizing.Budget, diagnosis: Diagnosis, head_bytes: int)
 def _follow_images(budget: sizing.Budget, diagnosis: Diagnosis, sizes: list[int]) -> None:
     if not budget.image_pixels:
         diagnosis.options["language_model_only"] = True
+        wanted = _asked_context(diagnosis) or memory_budget.AGENTS_CONTEXT
+        wanted = min(wanted, budget.text["max_position_embeddings"])
         if "language_model_only" not in diagnosis.given:
             diagnosis.note(
                 "images",
                 "warning",
-                "Images are off, since the vision tower would leave too little for the context. "
+                f"Images are off, since they would leave less than {wanted:,} tokens of context. "
                 "--no-language-model-only turns them on.",
             )
     elif budget.image_pixels < sizes[-1]:
@@ -114,10 +118,11 @@ def _follow_images(budget: sizing.Budget, diagnosis: Diagnosis, sizes: list[int]
 
 def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
     options = diagnosis.options
-    options["max_model_len"] = "auto" if budget.holds_whole_context else budget.context
     options["max_num_seqs"] = budget.sequences
     if diagnosis.given.get("enable_chunked_prefill", True):
         options["max_num_batched_tokens"] = budget.chunk
+    elif not budget.holds_whole_context:  # `auto` would try a step of the model's whole context
+        options["max_model_len"] = budget.context
     if budget.host_embedding:
         diagnosis.environment[envs.HOST_EMBEDDING.name] = "1"
 
@@ -156,6 +161,16 @@ def _report(budget: sizing.Budget, diagnosis: Diagnosis, cure: Callable[[], str]
         f"work in and {_gib(budget.cache_bytes)} of cache, of {_gib(budget.granted_bytes)}"
     )
     asked = _asked_context(diagnosis)
+    if not budget.context and (budget.given_blocks or budget.given_cache_bytes):
+        left = dataclasses.replace(budget, given_blocks=None, given_cache_bytes=None)
+        if left.context:
+            size = "too small for 1,024 tokens" if budget.cache_bytes else "too large"
+            message = (
+                f"The cache that you ask for is {size}: a card has room for {left.cache_bytes:,} "
+                "bytes of it. Ask for another size, or drop the option."
+            )
+            diagnosis.note("memory", "warning" if asked else "fault", message)
+            return
     if not budget.context:
         diagnosis.note(
             "memory",
@@ -206,9 +221,9 @@ def _roomiest(
     is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
     return sizing.Budget(
         checkpoint.text_config,
-        footprint.of_rank(checkpoint, layout, engine.ranks),
+        footprint.of_rank(checkpoint, layout, engine.ranks, engine.state_type),
         engine.ranks,
-        granted_bytes=int(_utilization(diagnosis, gpus) * min(gpu.total_bytes for gpu in gpus)),
+        granted_bytes=_granted_bytes(diagnosis, gpus),
         workspace_bytes=WORKSPACE_BYTES if is_packed or engine.flags.attention else 0,
         kv_itemsize=1 if given.get("kv_cache_dtype", "").startswith("fp8") else 2,
         prefix_caching=bool(diagnosis.effective.get("enable_prefix_caching")),
@@ -219,12 +234,16 @@ def _roomiest(
         drafts=sizing.Drafts(),
         host_embedding=engine.flags.host_embedding,
         given_cache_bytes=given.get("kv_cache_memory_bytes"),
+        given_blocks=given.get("num_gpu_blocks_override"),
+        block_multiple=given.get("block_size") or 16,
     )
 
 
-def _leave_it_to_vllm(diagnosis: Diagnosis, estimate: sizing.Budget | None) -> None:
+def _leave_it_to_vllm(diagnosis: Diagnosis, plan: Plan, estimate: sizing.Budget | None) -> None:
     """`estimate` has the drafts, if they are ours to drop."""
     diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
+    if plan.model.has_gdn_layers:
+        diagnosis.options["max_num_seqs"] = _UNCOUNTED_SEQUENCES
     if estimate and not estimate.holds(_asked_context(diagnosis) or memory_budget.LEAST_CONTEXT):
         _follow_drafts(dataclasses.replace(estimate, drafts=sizing.Drafts()), diagnosis, 0)
 
@@ -245,7 +264,7 @@ def check(
     drafts = drafting.cost(drafter, plan, checkpoint, diagnosis.effective) if is_known else None
     if drafts is None:
         _utilization(diagnosis, gpus)
-        _leave_it_to_vllm(diagnosis, None)
+        _leave_it_to_vllm(diagnosis, plan, None)
         return None
     budget = dataclasses.replace(
         _roomiest(diagnosis, checkpoint, layout, plan, gpus), drafts=drafts
@@ -254,7 +273,7 @@ def check(
     sizes = _image_sizes(checkpoint, diagnosis) if has_images else []
     if any(map(given.get, _UNCOUNTED_OPTIONS)):
         estimate = dataclasses.replace(budget, image_pixels=max(sizes, default=0))
-        _leave_it_to_vllm(diagnosis, estimate if drafter.is_optional else None)
+        _leave_it_to_vllm(diagnosis, plan, estimate if drafter.is_optional else None)
         return None
 
     free = memory_budget.Freedom(
@@ -265,9 +284,10 @@ def check(
         sequences="max_num_seqs" not in given,
         chunk="max_num_batched_tokens" not in given,
     )
+    insists_on_images = given.keys() & {"language_model_only", "limit_mm_per_prompt"}
     roomiest = dataclasses.replace(
         budget,
-        image_pixels=sizes[0] if sizes and "language_model_only" in given else 0,
+        image_pixels=sizes[0] if sizes and insists_on_images else 0,
         drafts=dataclasses.replace(drafts, head_bytes=drafts.head_bytes - free.head_bytes),
         host_embedding=budget.host_embedding or free.embedding,
     )

@@ -26,11 +26,9 @@ def _without_drafts(budget: Budget, free: Freedom) -> tuple[Budget, Freedom]:
     return replace(budget, drafts=Drafts()), free._replace(speculation=False, head_bytes=0)
 
 
-def _with_images(budget: Budget, sizes: list[int], least: int, ample: int) -> Budget:
-    seeing = replace(budget, image_pixels=sizes[0])
-    plain = replace(budget, image_pixels=sizes[-1], drafts=Drafts(), host_embedding=False)
-    is_affordable = seeing.holds(ample if budget.holds(ample) else least)
-    return seeing if is_affordable or plain.holds(least) else budget
+def _affords(budget: Budget, richer: Budget, tokens: int) -> bool:
+    """Beside a cache of a given size, whatever fits the card costs no context."""
+    return richer.holds(tokens) or richer.cache_bytes == budget.cache_bytes > 0
 
 
 def _with_more_sequences(budget: Budget, wanted: int) -> Budget:
@@ -60,13 +58,14 @@ def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
     least, ample = asked_context or LEAST_CONTEXT, asked_context or AGENTS_CONTEXT
     budget = roomiest
     if free.image_sizes and not budget.image_pixels:
-        budget = _with_images(budget, free.image_sizes, least, ample)
+        seeing = replace(budget, image_pixels=free.image_sizes[0])
+        budget = seeing if _affords(budget, seeing, ample) else budget
     if free.speculation and not budget.holds(least):
         return best(*_without_drafts(roomiest, free), asked_context)
 
     wanted = next((tokens for tokens in (whole, ample) if budget.holds(tokens)), least)
     quicker = replace(budget, drafts=replace(budget.drafts, head_bytes=free.head_bytes))
-    if free.head_bytes and quicker.holds(max(wanted, ample)):
+    if free.head_bytes and _affords(budget, quicker, max(wanted, ample)):
         budget = quicker
     if free.sequences:
         budget = _with_more_sequences(budget, wanted)
@@ -77,7 +76,8 @@ def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
         "chunk": sizing.CHUNKS[0] if free.chunk else None,
     }
     for name, value in comforts.items():
-        if value is not None and (richer := replace(budget, **{name: value})).holds(whole):  # type: ignore[arg-type]
+        richer = replace(budget, **{name: value})  # type: ignore[arg-type]
+        if value is not None and _affords(budget, richer, whole):
             budget = richer
     if free.chunk and budget.prefix_caching and budget.block_tokens > budget.chunk:
         budget = replace(budget, chunk=sizing.CHUNKS[0])

@@ -1,19 +1,56 @@
 """The checkpoint: its files, how it splits, and the settings that its family needs."""
 
+import functools
+import json
 import math
 from collections.abc import Sequence
 
-from inference_patches.checkpoints import audit, selection, tokenizer_files
+from inference_patches.checkpoints import architecture, audit, selection, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.tensor_parallel import splits_vision, working_sizes
-from inference_patches.errors import SetupError
+from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.releases import V0_35, Release
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.serving import arguments, launch, planning
 from inference_patches.serving.doctor import sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
+
+
+def _require_known(diagnosis: Diagnosis, checkpoint: Checkpoint, release: Release) -> None:
+    """vLLM takes seconds to ask, so it is asked only about what transformers lacks."""
+    from transformers.models.auto import configuration_auto, modeling_auto
+
+    config = checkpoint.config
+    named, kind = list(map(str, config.get("architectures") or ())), str(config.get("model_type"))
+    has_class, has_config = architecture.class_of(config), kind in configuration_auto.CONFIG_MAPPING
+    is_trusted = config.get("auto_map") and diagnosis.given.get("trust_remote_code")
+    if (has_class and has_config) or is_trusted:
+        return
+    known = arguments.knows_model(release, named, kind)
+    if not (has_class or known["architecture"]):
+        key, value = "architectures", named
+        usual = (
+            modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+            if "vision_config" in config
+            else modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        )
+        meant: object = [usual[kind]] if kind in usual else None
+    elif not (has_config or known["model_type"]):
+        key, value = "model_type", [kind]
+        meant = has_class and has_class.config_class.model_type
+    else:
+        return
+    cure = "Take a checkpoint that vLLM supports."
+    if config.get("auto_map"):
+        cure = "It brings code of its own: if you trust that, give --trust-remote-code."
+    elif meant:
+        cure = f"Its other values are those of {json.dumps({key: meant})}: if so, write that there."
+    raise CheckpointError(
+        f"{release} does not know `{key}` of {checkpoint.folder / 'config.json'}: "
+        f"{', '.join(value) or 'none is named'}. {cure}"
+    )
 
 
 def check_files(
@@ -27,10 +64,12 @@ def check_files(
     if "hc_count" in checkpoint.text_config and not release.has_hyper_connections:
         raise SetupError(f"This model needs {V0_35}, not {release.version}. Drop --vllm.")
     on_volta = all(gpu <= VOLTA for gpu in gpus) or not release.has_volta_kernels
-    loaded, method = audit.check(checkpoint, chosen, on_volta), checkpoint.declaration.method
-    diagnosis.model["layout"] = method
-    architecture = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
-    diagnosis.note("checkpoint", "ok", f"{architecture}, {method}")
+    _require_known(diagnosis, checkpoint, release)
+    warn = functools.partial(diagnosis.note, "checkpoint", "warning")
+    loaded = audit.check(checkpoint, chosen, on_volta, warn)
+    diagnosis.model["layout"] = method = checkpoint.declaration.method
+    named = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
+    diagnosis.note("checkpoint", "ok", f"{named}, {method}")
     return loaded
 
 

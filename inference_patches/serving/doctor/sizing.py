@@ -42,7 +42,7 @@ class Budget:
     text: Mapping[str, Any]  # the text model's config
     footprint: Footprint
     ranks: int
-    granted_bytes: int  # the card's memory times --gpu-memory-utilization
+    granted_bytes: int  # --gpu-memory-utilization of the card; with a given cache, all that is free
     workspace_bytes: int
     kv_itemsize: int
     prefix_caching: bool
@@ -53,6 +53,8 @@ class Budget:
     drafts: Drafts
     host_embedding: bool
     given_cache_bytes: int | None = None
+    given_blocks: int | None = None  # which win over the bytes
+    block_multiple: int = 16
 
     @property
     def weight_bytes(self) -> int:
@@ -80,13 +82,25 @@ class Budget:
     @property
     def cache_bytes(self) -> int:
         left = max(0, self.granted_bytes - self.weight_bytes - self.working_bytes)
-        return left if self.given_cache_bytes is None else self.given_cache_bytes
+        given = (
+            self.given_blocks * self._block_bytes if self.given_blocks else self.given_cache_bytes
+        )
+        if given is None:
+            return left
+        return given if given <= left else 0
 
     @property
     def block_tokens(self) -> int:
         """vLLM makes a block of one attention layer large enough for one GDN layer's state."""
         state = self.footprint.state_bytes + self.drafts.count * self.footprint.history_bytes
-        return 16 * max(1, -(-state // (16 * self._token_layer_bytes)))
+        return self.block_multiple * max(
+            1, -(-state // (self.block_multiple * self._token_layer_bytes))
+        )
+
+    @property
+    def _block_bytes(self) -> int:
+        token_bytes = self._token_layer_bytes + self.footprint.index_bytes
+        return self.block_tokens * token_bytes * self._layers
 
     @property
     def _token_layer_bytes(self) -> int:
@@ -105,8 +119,7 @@ class Budget:
 
     def tokens_each(self, sequences: int) -> int:
         """The context that fits when this many sequences share the cache."""
-        token_bytes = self._token_layer_bytes + self.footprint.index_bytes
-        blocks = self.cache_bytes // (self.block_tokens * token_bytes * self._layers)
+        blocks = self.cache_bytes // self._block_bytes
         blocks -= 1 + self._window_blocks(_CHUNKS_IN_FLIGHT * self.chunk)  # one is never handed out
         states = (2 if self.prefix_caching else 1) + self.drafts.count
         held = states * -(-self.footprint.gdn_layers // self._layers)

@@ -1,16 +1,18 @@
 """Checks a checkpoint before vLLM reads it, and corrects what vLLM concludes from its config."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine import arg_utils
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
-from inference_patches.checkpoints import audit, drafter, files, selection
+from inference_patches.checkpoints import audit, drafter, files, hub, selection
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
 from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.log import logger
 from inference_patches.hosts.vllm.platform import machine
 
 
@@ -22,13 +24,18 @@ def check_before_loading() -> None:
         chosen = selection.of_options(arguments.model, vars(arguments))
         speculation = selection.speculation_of(vars(arguments))
         machine.admit_speculation(speculation)
-        if files.is_readable(arguments.model):
-            # vLLM knows more sources, and the loaders check each tensor again.
-            with contextlib.suppress(files.NotOnHub):
-                checkpoint = files.read(arguments.model, arguments.revision, chosen)
-                audit.check(checkpoint, chosen, machine.lacks_newer_kernels())
-                if dflash2 := drafter.read(speculation, chosen.weights):
-                    drafter.check(speculation["model"], dflash2, checkpoint)
+        try:
+            if not files.is_readable(arguments.model):
+                raise hub.NotOnHub("Only vLLM can open it.")
+            checkpoint = files.read(arguments.model, arguments.revision, chosen)
+            if checkpoint.is_saved_without_vision:
+                arguments.language_model_only = True
+                chosen = dataclasses.replace(chosen, vision=False)
+            audit.check(checkpoint, chosen, machine.lacks_newer_kernels(), logger.warning)
+            if dflash2 := drafter.read(speculation, chosen):
+                drafter.check(speculation["model"], dflash2, checkpoint)
+        except hub.NotOnHub as error:  # vLLM knows more sources
+            logger.warning("The checkpoint was not checked. %s", error)
         return create(arguments, *args, **kwargs)
 
 
@@ -54,8 +61,9 @@ def _accept_more_of_modelopt() -> None:
 
 def _headers(model_config: Any, load_config: Any) -> dict[str, Header]:
     if load_config.load_format in selection.SAFETENSORS_LOADERS:
-        with contextlib.suppress(files.NotOnHub):
-            text_model = selection.Selection(vision=False)  # and whatever else is whole
+        with contextlib.suppress(hub.NotOnHub):  # of which the check has warned
+            # And whatever else is whole.
+            text_model = selection.Selection(vision=False, download_dir=load_config.download_dir)
             return files.read(model_config.model, model_config.revision, text_model).headers
     return {}
 

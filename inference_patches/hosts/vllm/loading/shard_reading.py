@@ -11,7 +11,7 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader import default_loader
 
-from inference_patches.checkpoints import partial_download, shards
+from inference_patches.checkpoints import names, partial_download, shards
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.hosts.vllm import patching
 
@@ -61,12 +61,24 @@ def _read(
 
 
 def _wanted(choose: Any, files: list[str], is_unused: Any) -> list[str]:
-    return files if _needs_our_reader(files) else list(choose(files, is_unused))
+    if _needs_our_reader(files):
+        return files
+    return list(choose(files, lambda name: is_unused(name) and is_unused(names.bare(name))))
+
+
+def _respelt(weights_of: Any, loader: Any, model_config: Any, model: Any) -> Any:
+    """The checks take a tensor under any root. Until vLLM's Qwen models do too."""
+    weights = weights_of(loader, model_config, model)
+    if not hasattr(model_config.hf_text_config, "linear_num_key_heads"):
+        return weights
+    has_tower = hasattr(model_config.hf_config, "vision_config")
+    return ((names.as_qwen_publishes(name, has_tower), tensor) for name, tensor in weights)
 
 
 def install() -> None:
     in_loader = functools.partial(patching.wrap, default_loader)
     in_loader("filter_duplicate_safetensors_files")(_whole_shards)
+    patching.wrap(default_loader.DefaultModelLoader, "get_all_weights")(_respelt)
     for reader in _READERS:
         in_loader(f"{reader}_weights_iterator")(_read)
 

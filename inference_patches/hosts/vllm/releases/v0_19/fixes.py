@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from inference_patches import secret_options
 from inference_patches.hosts.vllm import patching
-from inference_patches.releases import SECRET_OPTIONS
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
@@ -69,7 +69,9 @@ def keep_secrets_out_of_the_log() -> None:
 
     def masking(record: logging.LogRecord) -> bool:
         if isinstance(record.args, dict):
-            record.args = {k: "***" if k in SECRET_OPTIONS else v for k, v in record.args.items()}
+            record.args = {
+                k: "***" if k in secret_options.NAMES else v for k, v in record.args.items()
+            }
         return True
 
     logging.getLogger("vllm.entrypoints.utils").addFilter(masking)
