@@ -14,6 +14,7 @@ from inference_patches.errors import SetupError
 _WITH_VLLM_ARGUMENTS = {
     *(("serve", None), ("doctor", None), ("report", None)),
     *(("verify", "stream"), ("verify", "range"), ("bench", "token"), ("bench", "round")),
+    ("bench", "agent"),
 }
 
 
@@ -77,14 +78,14 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         "Time a suite on the first visible card, beside its baselines. `bench token MODEL` times "
         "your checkpoint as `serve` would run it, with the fusions on and off, and `bench round "
-        "MODEL` with each kind of speculation.",
-        usage="inference-patches bench {SUITE | {token,round} MODEL [vLLM arguments]} "
-        "[--json FILE] [--vllm RELEASE]",
+        "MODEL` with each kind of speculation. `bench agent` replays a coding agent's turns.",
+        usage="inference-patches bench {SUITE | {token,round} MODEL | agent [TRACE] [MODEL]} "
+        "[vLLM arguments] [--json FILE] [--vllm RELEASE]",
     )
     bench.add_argument(
         "suite",
         metavar="SUITE",
-        help="linear, gdn, decode, attention, moe, token, round, context, hc or dsv4",
+        help="linear, gdn, decode, attention, moe, token, round, agent, context, hc or dsv4",
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the rows to FILE")
     report = command(
