@@ -107,7 +107,7 @@ def share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
 
 
 def module_bytes(module: str, layout: Layout, text: Mapping[str, Any], ranks: int) -> int:
-    parts = layout.modules[module]
+    parts = layout.parts(module)
     size = _loaded_bytes(layout.scheme(module), parts)
     is_matrix = any(len(part.shape) > 1 for part in parts.values())
     return share(module, size, text, ranks) if is_matrix else size
