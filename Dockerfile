@@ -1,7 +1,7 @@
 # Untried: no container engine has built or run this file.
 #
 #   docker build -t inference-patches .
-#   docker run --gpus all --ipc=host -p 127.0.0.1:8000:8000 \
+#   docker run --gpus all --ipc=host -p 127.0.0.1:8000:8000 -e VLLM_API_KEY \
 #     -v ~/.cache:/root/.cache inference-patches serve MODEL --host 0.0.0.0
 
 # PyTorch's wheels bring CUDA's libraries, and the NVIDIA Container Toolkit the driver's.

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from inference_patches import releases, secret_options
 from inference_patches.errors import SetupError
+from inference_patches.runtime import signals
 
 _WITH_VLLM_ARGUMENTS = {
     *(("serve", None), ("doctor", None), ("report", None)),
@@ -128,6 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         # Or each `python -m` below us, vLLM's too, would run a yaml.py of the current folder.
         os.environ["PYTHONSAFEPATH"] = "1"
+        signals.interrupt_on_stop()
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         # Imported late: `kernels` and `--help` work without torch.
@@ -137,6 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         message = f"{options.command} needs {error.name}: install this package's `vllm` extra."
     except KeyboardInterrupt:
-        return 130
+        # A server that is told to stop has done its job. A check that is stopped has not passed.
+        return 0 if options.command == "serve" else 128 + [*signals.received, signal.SIGINT][0]
     print(f"inference-patches: {message}", file=sys.stderr)
     return 2

@@ -13,7 +13,7 @@ from inference_patches.checkpoints import download, files, selection
 from inference_patches.cli import release
 from inference_patches.cli.doctor import describe
 from inference_patches.errors import SetupError
-from inference_patches.runtime import address
+from inference_patches.runtime import address, signals
 from inference_patches.serving import arguments, doctor, launch
 from inference_patches.synthetic import demo
 
@@ -24,9 +24,7 @@ _DEMO_NOTICES = {
 }
 
 
-def _model_and_words(options: Namespace) -> tuple[str, list[str]]:
-    line, kind = release.command_line(options), options.demo
-    address.require_free({"host": launch.HOST, **line.options})
+def _model_and_words(line: arguments.CommandLine, kind: str | None) -> tuple[str, list[str]]:
     if line.model and kind is None:
         return line.model, line.words
     if line.model or kind not in (None, *_DEMO_NOTICES):
@@ -43,7 +41,7 @@ def _curl(command: launch.Launch) -> str:
     words = ["curl", f"{command.url()}/v1/chat/completions", "-H", "Content-Type: application/json"]
     if socket := command.options.get("uds"):
         words += ["--unix-socket", socket]
-    if any(command.options.get("api_key") or [os.environ.get("VLLM_API_KEY")]):
+    if address.has_key(command.options):
         words += ["-H", "Authorization: Bearer YOUR_KEY"]
     return shlex.join([*words, "-d", json.dumps(body)])
 
@@ -65,13 +63,19 @@ def _download(model: str, given: arguments.Options) -> bool:
 def _become(program: str, words: list[str]) -> NoReturn:
     arguments.close_parsers()
     sys.stdout.flush()
+    signals.hold()
     os.execv(program, [program, "serve", *words])
 
 
 def run(options: Namespace) -> int:
     if any(word.startswith("--help=") for word in options.arguments):
         _become(launch.vllm_program(releases.installed()), options.arguments)
-    model, words = _model_and_words(options)
+    line = release.command_line(options)
+    with address.claimed({"host": address.LOOPBACK, **line.options}):
+        _serve(options, *_model_and_words(line, options.demo))
+
+
+def _serve(options: Namespace, model: str, words: list[str]) -> NoReturn:
     examine = functools.partial(
         doctor.examine, model, words, (), options.release, options.speculation
     )

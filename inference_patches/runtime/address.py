@@ -1,10 +1,11 @@
 """Where a server listens, from the options of `vllm serve`."""
 
+import contextlib
 import errno
 import ipaddress
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inference_patches import envs
@@ -23,7 +24,7 @@ def url(options: Mapping[str, Any]) -> str:
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def require_free(options: Mapping[str, Any]) -> None:
+def _require_free(options: Mapping[str, Any]) -> None:
     """vLLM finds out a minute later, or shares the port with another vLLM without a word."""
     if options.get("uds") or options.get("headless"):
         return
@@ -43,15 +44,17 @@ def require_free(options: Mapping[str, Any]) -> None:
         raise SetupError(cures.get(error.errno or 0, other)) from None
 
 
-def claim(options: Mapping[str, Any]) -> None:
-    """Holds the port for the life of this process: a server listens only once it has loaded."""
-    require_free(options)
-    if options.get("uds") or options.get("headless") or not (port := options.get("port", _PORT)):
-        return
-    host = options.get("host")
+@contextlib.contextmanager
+def claimed(options: Mapping[str, Any]) -> Iterator[None]:
+    """Holds the port, also through an exec: a server listens only once it has loaded."""
+    _require_safe(options)
+    _require_free(options)
+    host, port = options.get("host"), options.get("port", _PORT)
     host = LOOPBACK if host in (None, "", "0.0.0.0", "::", "localhost") else host
     name = f"inference-patches {host} {port}"
-    if os.environ.get(_CLAIM) == (ours := f"{name} {os.getpid()}"):
+    ours = f"{name} {os.getpid()}"
+    if options.get("uds") or options.get("headless") or not port or os.environ.get(_CLAIM) == ours:
+        yield
         return
     # A name in Linux's abstract namespace needs no file, and goes with its process.
     with socket.socket(socket.AF_UNIX) as holder:
@@ -62,8 +65,12 @@ def claim(options: Mapping[str, Any]) -> None:
                 f"Port {port} is taken by another server, which is still loading. Wait for it or "
                 "stop it, or give another port with --port."
             ) from None
-        os.set_inheritable(holder.detach(), True)
-    os.environ[_CLAIM] = ours
+        holder.set_inheritable(True)
+        os.environ[_CLAIM] = ours
+        try:
+            yield
+        finally:
+            os.environ.pop(_CLAIM, None)
 
 
 def has_key(options: Mapping[str, Any]) -> bool:
@@ -79,7 +86,7 @@ def is_local(options: Mapping[str, Any]) -> bool:
     return all(ipaddress.ip_address(place[0]).is_loopback for *_, place in found)
 
 
-def require_safe(options: Mapping[str, Any]) -> None:
+def _require_safe(options: Mapping[str, Any]) -> None:
     """Also reads the server's own settings, so that a fault in them shows before the load."""
     envs.max_body_mib()
     is_guarded = options.get("uds") or options.get("headless") or has_key(options)

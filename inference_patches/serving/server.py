@@ -71,10 +71,12 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # its own group: any worker left behind
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_STOP_SECONDS)
+        finally:  # also at a second Ctrl-C
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # its own group, with every worker
         self.process.wait()
 
     def log(self) -> str:

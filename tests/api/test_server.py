@@ -2,7 +2,6 @@
 
 import http.client
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,16 +9,9 @@ import pytest
 
 from tests.support.apis import PATHS, QUESTION, with_an_image
 from tests.support.examples import IMAGE
-from tests.support.scripted import ScriptedServer, png, reply, web_server
+from tests.support.scripted import ScriptedServer, png, reply, wait_for, web_server
 
 PROXY = "llm.example"
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def shown(url):

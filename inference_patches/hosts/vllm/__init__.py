@@ -9,6 +9,7 @@ from inference_patches.hosts.vllm import api
 from inference_patches.hosts.vllm.log import logger
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.releases import BY_VERSION, installed_version
+from inference_patches.runtime import signals
 
 PLUGIN_NAME = "inference_patches"
 
@@ -52,6 +53,7 @@ def register() -> None:
 
 def platform_class() -> str | None:
     """Name our platform, if this start needs one."""
+    signals.exit_on_stop()  # the first of our code that runs after `serve` has become vLLM
     is_flagged = any(flag.is_set() for flag in envs.VLLM_FLAGS)
     if not is_flagged or fork_notice() or installed_version() not in BY_VERSION:
         return None

@@ -7,7 +7,6 @@ import os
 import sys
 
 from inference_patches.releases import V0_19, installed
-from inference_patches.runtime import signals
 
 # vLLM's are 4 and 16,384. Each of a request's choices costs the engine a copy of the prompt.
 _LIMITS = {"VLLM_MAX_STOP_STRINGS": "256", "VLLM_MAX_N_SEQUENCES": "128"}
@@ -22,7 +21,6 @@ def before_imports() -> None:
     """vLLM writes its limits into its schemas as it imports them, before it loads any plugin."""
     for name, value in _LIMITS.items():
         os.environ.setdefault(name, value)
-    signals.exit_on_stop()
 
 
 def install() -> None:

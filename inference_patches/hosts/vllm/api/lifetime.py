@@ -94,13 +94,11 @@ def _serving(serve: Any, options: Any) -> None:
     if not address.has_key(vars(options)) and not envs.NO_KEY.is_on():
         options.host = options.host or address.LOOPBACK
     try:
-        address.require_safe(vars(options))
-        address.claim(vars(options))
+        with address.claimed(vars(options)):
+            serve(options)
     except SetupError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
-    try:
-        serve(options)
     except (Exception, KeyboardInterrupt):  # which vLLM may have turned into another
         if not signals.received:
             raise
