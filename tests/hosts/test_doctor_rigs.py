@@ -93,7 +93,8 @@ def test_images_are_on_just_where_an_agents_context_fits_beside_them(published, 
 )
 def test_an_option_that_only_changes_a_size_is_planned(published, typed, effect):
     (plain, _), (sized, options) = (
-        examine(published["nvidia"], imagined("1x32"), each) for each in ("", typed)
+        examine(published["nvidia"], imagined("1x32"), f"--no-language-model-only {each}")
+        for each in ("", typed)
     )
     change = sized.model["context"] - plain.model["context"]
     assert (change > 0) - (change < 0) == effect and options["speculative_config"]
