@@ -46,15 +46,16 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
       Tensor::common_device(norm.with(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, cleared.get()})))));
 
   std::string kernel = "gdn_projection_" + qkvz.format() + "_" + ba.format();
-  GdnProjectionArgs args{split(qkvz, qkv, z), split(ba, b, a), {}, ba.quads(), 0, tokens, x.data(),
-                         norm.fields(),       cleared.data()};
+  GdnProjectionArgs args{
+      split(qkvz, qkv, z), split(ba, b, a), {}, ba.row_groups(), 0, tokens, x.data(),
+      norm.fields(),       cleared.data()};
   if (tokens > 1 || is_invariant) {
-    // Each keeps the slices of its own launch, and b/a's take turns on the warps of qkvz's.
+    // Each keeps the splits of its own launch, and b/a's take turns on the warps of qkvz's.
     const MmaLaunch of_ba = MmaLaunch::of_linear(device, ba, tokens, is_invariant);
     MmaLaunch launch = MmaLaunch::of_linear(device, qkvz, tokens, is_invariant);
     launch.row_tiles = 1;
     args.ba_blocks = launch.row_blocks(ba.rows());
-    args.ba_slices = of_ba.slices;
+    args.ba_split_k = of_ba.split_k;
     Block block = launch.block();
     block.shared_bytes = std::max(block.shared_bytes, of_ba.shared_bytes());
     device.launch(

@@ -6,14 +6,14 @@
 namespace {
 
 void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
-            const WeightCapsules& weight_capsules, bool gated, bool is_invariant,
+            const WeightCapsules& weight_capsules, bool swiglu, bool is_invariant,
             const py::capsule& out_capsule, uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {Tensor::kAnySize, Tensor::kAnySize});
-  const int tokens = x.size(0), parts = 1 + gated;
+  const int tokens = x.size(0), parts = swiglu ? 2 : 1;
   const Weight weight(weight_capsules, "weight", x.size(1));
   if (tokens * x.size(1) / kGroupSize > INT32_MAX) x.refuse("hold under 2^35 values");
-  if (gated && weight.rows() % (2 * kQuadRows)) {
-    throw py::value_error("a gated weight must have a multiple of 8 rows");
+  if (swiglu && weight.rows() % (2 * kRowGroupSize)) {
+    throw py::value_error("a SwiGLU weight must have a multiple of 8 rows");
   }
   const Norm norm(norm_capsules, x);
   norm.require_room_in_gemv(x, is_invariant);
@@ -22,12 +22,12 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
 
   if (tokens == 1 && !is_invariant) {
     std::string kernel = "linear_gemv_" + weight.format() + weight.gemv_variant(bool(norm)) +
-                         (gated ? "_gated" : "");
+                         (swiglu ? "_swiglu" : "");
     const int threads = weight.gemv_threads();
     const int blocks =
         weight.gemv_blocks(device.resident_blocks(kernel, threads), bool(norm), parts);
     const bool is_plain_fp8 = kernel == "linear_gemv_fp8" || kernel == "linear_gemv_fp8_block";
-    if (is_plain_fp8 && blocks == weight.quads()) kernel += "_one_quad";
+    if (is_plain_fp8 && blocks == weight.row_groups()) kernel += "_one_row_group";
     device.launch(kernel, {blocks}, threads, stream,
                   GemvArgs{weight.packed(), weight.share(blocks, parts), x.data(), norm.fields(),
                            out.data()});
@@ -37,7 +37,7 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
   // Tokens vary fastest, so the blocks that share weights run together and meet in L2.
   device.launch("linear" + launch.suffix() + "_" + weight.format(),
                 {ceil_div(tokens, launch.tokens), launch.row_blocks(weight.rows())}, launch.block(),
-                stream, MmaArgs{weight.packed(), x.data(), out.data(), tokens, gated});
+                stream, MmaArgs{weight.packed(), x.data(), out.data(), tokens, swiglu});
 }
 
 void dequantize(const WeightCapsules& weight_capsules, int columns,
@@ -50,7 +50,7 @@ void dequantize(const WeightCapsules& weight_capsules, int columns,
 
   const PackedWeight packed = weight.packed();
   device.launch("linear_dequantize_" + weight.format(),
-                {ceil_div(int64_t{2} * weight.quads() * packed.groups, kDequantizeThreads)},
+                {ceil_div(int64_t{2} * weight.row_groups() * packed.groups, kDequantizeThreads)},
                 kDequantizeThreads, stream, DequantizeArgs{packed, workspace.data()});
 }
 

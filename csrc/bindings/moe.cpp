@@ -51,7 +51,7 @@ struct Shared {
     if (gate_up.size(1) % 2 || width > kMaxSharedWidth)
       gate_up.refuse("be two halves of up to 16384");
     if (gate_up.size(0) > kMaxGridRows) gate_up.refuse("have at most 65535 rows");
-    if (down.rows() != out.size(1) || down.rows() % kQuadRows) {
+    if (down.rows() != out.size(1) || down.rows() % kRowGroupSize) {
       out.refuse("be as wide as the shared down weight has rows, a multiple of 4");
     }
   }
@@ -85,7 +85,7 @@ void route(const py::capsule& logits_capsule, bool renormalize, const RoutingCap
 
 void shared_expert(const SharedCapsules& capsules, uintptr_t stream) {
   const Shared shared(capsules, kAny, kAny);
-  const int blocks = ceil_div(shared.down.quads() * kSharedLanes, kSharedThreads);
+  const int blocks = ceil_div(shared.down.row_groups() * kSharedLanes, kSharedThreads);
   Device::at(Tensor::common_device(shared.down.with({&shared.gate_up, &shared.out})))
       .launch("moe_shared", {blocks, shared.out.size(0)},
               {kSharedThreads, 1, 1, shared.inner_bytes()}, stream, shared.args());
@@ -143,21 +143,21 @@ void by_pairs(const py::capsule& x_capsule, const WeightCapsules& gate_up_capsul
   const Device& device = Device::at(Tensor::common_device(tensors));
 
   const std::string kernel = (fused ? "moe_fused_" : "moe_gate_up_") + gate_up.format();
-  const int quads = inner.size(1) / kQuadRows;
+  const int row_groups = inner.size(1) / kRowGroupSize;
   const int blocks = std::clamp<int64_t>(device.resident_blocks(kernel, block) / rows,
-                                         ceil_div(quads, kGemvMaxQuads / 2), quads);
-  first.share = {blocks, quads / blocks, quads % blocks};
+                                         ceil_div(row_groups, kGemvMaxRowGroups / 2), row_groups);
+  first.share = {blocks, row_groups / blocks, row_groups % blocks};
   if (fused) {
     const FusedArgs args{routing.from(*logits, std::get<1>(*fused)), first, shared->args()};
     device.launch(kernel, {blocks, rows}, block, stream, args);
   } else {
     device.launch(kernel, {blocks, rows}, block, stream, first);
   }
-  device.launch("moe_down_" + down.format(), {hidden / kQuadRows, tokens}, kDownThreads, stream,
+  device.launch("moe_down_" + down.format(), {hidden / kRowGroupSize, tokens}, kDownThreads, stream,
                 second);
 }
 
-void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules, bool gated,
+void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules, bool swiglu,
              const py::capsule& starts_capsule, const std::optional<py::capsule>& places_capsule,
              const py::capsule& out_capsule, uintptr_t stream) {
   const Tensor x(x_capsule, "x", kFloat16, {kAny, kAny});
@@ -167,13 +167,13 @@ void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules
   const OptionalTensor places(places_capsule, "places", kInt64, {rows}, 8);
   const Tensor out(out_capsule, "out", kFloat16, {rows, kAny}, 2);
   const Weight weight(weight_capsules, "weight", x.size(1));
-  const StackedWeight stack = weight.stacked(experts, out.size(1) << gated);
+  const StackedWeight stack = weight.stacked(experts, swiglu ? 2 * out.size(1) : out.size(1));
   const MmaLaunch launch = MmaLaunch::of_experts(stack.first, kGroupedTokens, kGroupedWarps);
   Device::at(Tensor::common_device(weight.with({&x, &starts, places.get(), &out})))
       .launch("moe_grouped_" + weight.format(), {launch.row_blocks(stack.first.rows), experts},
               launch.block(), stream,
               GroupedArgs{stack, x.data(), static_cast<const int*>(starts.data()),
-                          static_cast<const long long*>(places.data()), out.data(), rows, gated});
+                          static_cast<const long long*>(places.data()), out.data(), rows, swiglu});
 }
 
 void combine(const py::capsule& outputs_capsule, const py::capsule& weights_capsule,

@@ -14,13 +14,13 @@ class NormedGroup {
                                          unsigned thread = threadIdx.x)
       : norm_(norm), groups_(groups), thread_(thread) {
     const int group = min(int(thread), groups - 1);
-    first_quad_ = (token * groups + group) * kQuads;
+    first_float4_ = (token * groups + group) * kFloat4s;
     weight_ = HalfGroup::early(norm.weight, group);
     if (!norm.residual) return;
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
+    for (int i = 0; i < kFloat4s; ++i) {
       reinterpret_cast<uint4&>(sums_[i]) =
-          load_early(reinterpret_cast<const uint4*>(norm.residual) + first_quad_ + i);
+          load_early(reinterpret_cast<const uint4*>(norm.residual) + first_float4_ + i);
     }
   }
 
@@ -38,12 +38,12 @@ class NormedGroup {
     const bool live = thread_ < groups_;
     float squares = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
+    for (int i = 0; i < kFloat4s; ++i) {
       const float2 low = to_floats(x.pair(2 * i)), high = to_floats(x.pair(2 * i + 1));
       float4& s = sums_[i];
       s = {s.x + low.x, s.y + low.y, s.z + high.x, s.w + high.y};
       squares = fmaf(s.w, s.w, fmaf(s.z, s.z, fmaf(s.y, s.y, fmaf(s.x, s.x, squares))));
-      if (keeps_sum && live) reinterpret_cast<float4*>(norm_.sum)[first_quad_ + i] = s;
+      if (keeps_sum && live) reinterpret_cast<float4*>(norm_.sum)[first_float4_ + i] = s;
     }
     return live ? squares : 0.0f;
   }
@@ -62,11 +62,11 @@ class NormedGroup {
   }
 
  private:
-  static constexpr int kQuads = kGroupSize / 4;
+  static constexpr int kFloat4s = kGroupSize / 4;
   const FusedAddRmsNorm& norm_;
   int groups_;
   unsigned thread_;
-  size_t first_quad_;
+  size_t first_float4_;
   HalfGroup weight_;
-  float4 sums_[kQuads] = {};
+  float4 sums_[kFloat4s] = {};
 };

@@ -28,7 +28,7 @@ __device__ __forceinline__ HalfGroup sum_over_ranks(const PeerLinks& links, int 
   constexpr int kPeers = kMaxRanks - 1;
   const auto peer = [&](int i) {
     const int other = min(i, links.ranks - 2);
-    return other + (other >= links.rank);
+    return other < links.rank ? other : other + 1;
   };
   const PeerGroup peers[kPeers] = {
       {links, cell, peer(0)}, {links, cell, peer(1)}, {links, cell, peer(2)}};

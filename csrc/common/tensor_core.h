@@ -3,7 +3,7 @@
 
 #include "common/packed_weight.h"
 
-constexpr int kTileRows = 8 * kQuadRows, kTileTokens = 8, kStepGroups = 4;
+constexpr int kTileRows = 8 * kRowGroupSize, kTileTokens = 8, kStepGroups = 4;
 
 // One token's sums in shared memory. The padding spreads the tokens over the banks.
 using TileRow = float[kTileRows + 4];

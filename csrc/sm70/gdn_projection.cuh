@@ -32,31 +32,31 @@ __device__ __forceinline__ void clear(const GdnProjectionArgs& args, int block, 
   }
 }
 
-template <class QkvzQuad, class BaQuad, class Input>
+template <class QkvzRowGroup, class BaRowGroup, class Input>
 __device__ __forceinline__ void project_one(const GdnProjectionArgs& args) {
   const int block = blockIdx.x;
   const Input input{args.x, args.norm};
   if (block < args.ba_blocks) {
-    gemv_one_quad<BaQuad>(args.ba.weight, input, block, SplitStore{args.ba});
+    gemv_one_row_group<BaRowGroup>(args.ba.weight, input, block, SplitStore{args.ba});
     clear(args, block, args.ba_blocks);
   } else {
-    gemv<QkvzQuad>(args.qkvz.weight, input, range_of(args.qkvz_share, block - args.ba_blocks),
-                   SplitStore{args.qkvz});
+    gemv<QkvzRowGroup>(args.qkvz.weight, input, range_of(args.qkvz_share, block - args.ba_blocks),
+                       SplitStore{args.qkvz});
   }
 }
 
-template <class QkvzQuad, class BaQuad, int kTokens>
+template <class QkvzRowGroup, class BaRowGroup, int kTokens>
 __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
   constexpr int kTiles = kTokens / kTileTokens;
   const int first = blockIdx.x * kTokens;
   const auto* x = static_cast<const HalfGroup*>(args.x) + first * args.qkvz.weight.groups;
   if (blockIdx.y < args.ba_blocks) {
-    mma<BaQuad, kTiles, true>({args.ba.weight, blockIdx.y, false}, x, args.tokens - first,
-                              args.ba_slices, SplitStore{args.ba, first});
+    mma<BaRowGroup, kTiles, true>({args.ba.weight, blockIdx.y, false}, x, args.tokens - first,
+                                  args.ba_split_k, SplitStore{args.ba, first});
     clear(args, blockIdx.y * gridDim.x + blockIdx.x, args.ba_blocks * gridDim.x);
   } else {
-    mma<QkvzQuad, kTiles>({args.qkvz.weight, blockIdx.y - args.ba_blocks, false}, x,
-                          args.tokens - first, blockDim.y, SplitStore{args.qkvz, first});
+    mma<QkvzRowGroup, kTiles>({args.qkvz.weight, blockIdx.y - args.ba_blocks, false}, x,
+                              args.tokens - first, blockDim.y, SplitStore{args.qkvz, first});
   }
 }
 
@@ -78,10 +78,10 @@ __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
   BATCH_KERNEL(formats, Qkvz, Ba, 16)                                                          \
   BATCH_KERNEL(formats, Qkvz, Ba, 32)
 
-KERNELS(fp16_fp16, Fp16Quad, Fp16Quad, 2, 2)
-KERNELS(fp8_fp16, Fp8Quad, Fp16Quad, 3, 3)
-KERNELS(fp8_fp8, Fp8Quad, Fp8Quad, 3, 2)
-KERNELS(fp8_block_fp16, Fp8BlockQuad, Fp16Quad, 3, 2)
-KERNELS(fp8_block_fp8_block, Fp8BlockQuad, Fp8BlockQuad, 3, 2)
-KERNELS(nvfp4_fp16, Nvfp4Quad, Fp16Quad, 3, 3)
-KERNELS(nvfp4_nvfp4, Nvfp4Quad, Nvfp4Quad, 3, 3)
+KERNELS(fp16_fp16, Fp16RowGroup, Fp16RowGroup, 2, 2)
+KERNELS(fp8_fp16, Fp8RowGroup, Fp16RowGroup, 3, 3)
+KERNELS(fp8_fp8, Fp8RowGroup, Fp8RowGroup, 3, 2)
+KERNELS(fp8_block_fp16, Fp8BlockRowGroup, Fp16RowGroup, 3, 2)
+KERNELS(fp8_block_fp8_block, Fp8BlockRowGroup, Fp8BlockRowGroup, 3, 2)
+KERNELS(nvfp4_fp16, Nvfp4RowGroup, Fp16RowGroup, 3, 3)
+KERNELS(nvfp4_nvfp4, Nvfp4RowGroup, Nvfp4RowGroup, 3, 3)

@@ -17,9 +17,9 @@ struct SplitProjection {
 struct GdnProjectionArgs {
   SplitProjection qkvz;
   SplitProjection ba;
-  QuadShare qkvz_share;
+  RowGroupShare qkvz_share;
   int ba_blocks;
-  int ba_slices;  // for a batch
+  int ba_split_k;  // for a batch
   int tokens;
   const void* x;
   FusedAddRmsNorm norm;  // for the kernels that norm x first

@@ -7,15 +7,16 @@
 #include "common/warp.h"
 
 constexpr int kGemvMaxThreads = 320;
-constexpr int kGemvMaxQuads = 8;  // per block, so that one warp can load all its row scales
+constexpr int kGemvMaxRowGroups = 8;  // per block, so that one warp can load all its row scales
 
 // Above this, dequantising for cuBLAS is faster on a V100, by the count in docs/design/linear.md.
 constexpr int kMmaMaxTokens = 192;
 
 constexpr int kDequantizeThreads = 256;
 
-// The blocks take quads of outputs in turns: `base` each, and the first `extra` blocks one more.
-struct QuadShare {
+// The blocks take row groups of outputs in turns: `base` each, and the first `extra` blocks one
+// more.
+struct RowGroupShare {
   int blocks;
   int base;
   int extra;
@@ -23,7 +24,7 @@ struct QuadShare {
 
 struct GemvArgs {
   PackedWeight weight;
-  QuadShare share;
+  RowGroupShare share;
   const void* x;
   FusedAddRmsNorm norm;  // for the kernels that norm x first
   void* out;
@@ -34,7 +35,7 @@ struct MmaArgs {
   const void* x;
   void* out;
   int tokens;
-  bool gated;  // out = silu(first half of the rows) * second half
+  bool swiglu;  // out = silu(first half of the rows) * second half
 };
 
 struct DequantizeArgs {

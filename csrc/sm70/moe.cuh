@@ -6,7 +6,7 @@
 // The router's choice, the routed experts' gate and up, and the shared expert. A token has a row
 // of the grid for each choice, whose blocks each choose for themselves, and one for the shared
 // expert.
-template <class Quad>
+template <class RowGroup>
 __device__ __forceinline__ void fused(const FusedArgs& args) {
   extern __shared__ HalfGroup scratch[];
   const int choices = args.route.choices, token = blockIdx.y / (choices + 1);
@@ -22,7 +22,7 @@ __device__ __forceinline__ void fused(const FusedArgs& args) {
     if (blockIdx.x == gridDim.x - 1 && choice == 0) made.store(room);
   }
   __syncthreads();
-  gate_up<Quad>(args.routed, token, token * choices + choice, expert_ranked(room.best[choice]));
+  gate_up<RowGroup>(args.routed, token, token * choices + choice, expert_ranked(room.best[choice]));
 }
 
 extern "C" __global__ void moe_shared(SharedArgs args) {
@@ -33,25 +33,26 @@ extern "C" __global__ void moe_shared(SharedArgs args) {
 extern "C" __global__ void moe_route(RouteArgs args) { route(args); }
 extern "C" __global__ void moe_combine(CombineArgs args) { combine(args); }
 
-#define KERNELS(format, Quad, gate_up_blocks, grouped_blocks)                                     \
+#define KERNELS(format, RowGroup, gate_up_blocks, grouped_blocks)                                 \
   extern "C" __global__ __launch_bounds__(                                                        \
       kGemvMaxThreads, gate_up_blocks) void moe_gate_up_##format(ExpertArgs args) {               \
-    gate_up<Quad>(args, blockIdx.y / args.choices, blockIdx.y, __ldg(args.chosen + blockIdx.y));  \
+    gate_up<RowGroup>(args, blockIdx.y / args.choices, blockIdx.y,                                \
+                      __ldg(args.chosen + blockIdx.y));                                           \
   }                                                                                               \
   extern "C" __global__ __launch_bounds__(                                                        \
       kGemvMaxThreads,                                                                            \
       gate_up_blocks) void moe_fused_##format(const __grid_constant__ FusedArgs args) {           \
-    fused<Quad>(args);                                                                            \
+    fused<RowGroup>(args);                                                                        \
   }                                                                                               \
   extern "C" __global__ __launch_bounds__(kDownThreads) void moe_down_##format(ExpertArgs args) { \
-    down<Quad>(args);                                                                             \
+    down<RowGroup>(args);                                                                         \
   }                                                                                               \
   extern "C" __global__ __launch_bounds__(                                                        \
       kGroupedWarps* kWarpSize, grouped_blocks) void moe_grouped_##format(GroupedArgs args) {     \
-    grouped<Quad>(args);                                                                          \
+    grouped<RowGroup>(args);                                                                      \
   }
 
-KERNELS(fp16, Fp16Quad, 2, 1)
-KERNELS(fp8, Fp8Quad, 2, 1)
-KERNELS(fp8_block, Fp8BlockQuad, 2, 1)
-KERNELS(nvfp4, Nvfp4Quad, 3, 1)
+KERNELS(fp16, Fp16RowGroup, 2, 1)
+KERNELS(fp8, Fp8RowGroup, 2, 1)
+KERNELS(fp8_block, Fp8BlockRowGroup, 2, 1)
+KERNELS(nvfp4, Nvfp4RowGroup, 3, 1)

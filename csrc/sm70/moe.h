@@ -31,7 +31,7 @@ struct ExpertArgs {
   const float* weights;  // for the down projection
   void* out;
   int choices;
-  QuadShare share;  // for gate and up
+  RowGroupShare share;  // for gate and up
   // For the down projection, or null: the shared expert's output, and its gate's opening.
   const void* shared;
   const void* openings;
@@ -39,7 +39,7 @@ struct ExpertArgs {
 
 // A block's shared expert need not have the format of its routed ones.
 enum class Format { kFp16, kFp8, kFp8Block, kNvfp4 };
-constexpr int kSharedLanes = 16;  // for each quad, along a K that is short
+constexpr int kSharedLanes = 16;  // for each row group, along a K that is short
 constexpr int kSharedThreads = 256, kMaxSharedWidth = 16384;
 
 struct SharedArgs {
@@ -63,7 +63,7 @@ struct GroupedArgs {
   const long long* places;  // each row's in `out`; or null, for its own
   void* out;
   int rows;
-  bool gated;
+  bool swiglu;
 };
 
 struct CombineArgs {

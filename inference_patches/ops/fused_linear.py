@@ -1,4 +1,4 @@
-"""A linear with the stream's norm before it, an MLP's activation behind it, or both.
+"""A linear with the stream's norm before it, an MLP's SwiGLU behind it, or both.
 
 It has the bits of `unfused`, and falls back on it for whatever its one launch cannot take.
 """
@@ -46,24 +46,24 @@ def kernel_input(
     return normed_apart(x, norm, total), None
 
 
-def unfused(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool) -> Result:
+def unfused(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, swiglu: bool) -> Result:
     x, total = (
         (x, x.new_empty(0)) if norm is None else fused_add_rms_norm.fused_add_rms_norm(x, norm)
     )
     out = linear.linear(x, weight)
-    return act_and_mul.activate(out) if gated else out, total
+    return act_and_mul.activate(out) if swiglu else out, total
 
 
 def linear_into(
-    result: Result, x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool
+    result: Result, x: torch.Tensor, norm: Norm | None, weight: PackedWeight, swiglu: bool
 ) -> None:
     out, total = result
     if reason := linear.call_refusal(x, weight):
         raise ValueError(f"fused_linear: {reason}")
     x, native_norm = kernel_input(x, norm, weight, total)
     if x.is_cuda and linear.reads_packed(x):
-        linear.launch(out, x, weight, native_norm, gated)
-    elif gated:
+        linear.launch(out, x, weight, native_norm, swiglu)
+    elif swiglu:
         act_and_mul.activate_into(out, linear.linear(x, weight))
     else:
         linear.linear_into(out, x, weight)
@@ -78,29 +78,29 @@ def optional_norm(residual: Any, weight: torch.Tensor | None, eps: float) -> Nor
 
 
 def _allocate(
-    x: torch.Tensor, _: Any, norm_weight: Any, __: float, gated: bool, weight: PackedWeight
+    x: torch.Tensor, _: Any, norm_weight: Any, __: float, swiglu: bool, weight: PackedWeight
 ) -> Result:
-    width = weight.rows // 2 if gated else weight.rows
+    width = weight.rows // 2 if swiglu else weight.rows
     return x.new_empty((x.shape[0], width)), allocate_sum(x, norm_weight)
 
 
 def _run(
-    x: torch.Tensor, residual: Any, norm_weight: Any, eps: float, gated: bool, weight: PackedWeight
+    x: torch.Tensor, residual: Any, norm_weight: Any, eps: float, swiglu: bool, weight: PackedWeight
 ) -> Result:
-    result = _allocate(x, residual, norm_weight, eps, gated, weight)
-    linear_into(result, x, optional_norm(residual, norm_weight, eps), weight, gated)
+    result = _allocate(x, residual, norm_weight, eps, swiglu, weight)
+    linear_into(result, x, optional_norm(residual, norm_weight, eps), weight, swiglu)
     return result
 
 
 _op = library.define(
-    f"fused_linear(Tensor x, {fused_add_rms_norm.SCHEMA}, bool gated, PackedWeight weight)"
+    f"fused_linear(Tensor x, {fused_add_rms_norm.SCHEMA}, bool swiglu, PackedWeight weight)"
     " -> (Tensor, Tensor)",
     _run,
     _allocate,
 )
 
 
-def fused_linear(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, gated: bool) -> Result:
-    """With `gated`, the product is silu(the first half of the rows) * the second half."""
-    result: Result = _op(x, *(NO_NORM if norm is None else norm), gated, weight)
+def fused_linear(x: torch.Tensor, norm: Norm | None, weight: PackedWeight, swiglu: bool) -> Result:
+    """With `swiglu`, the product is silu(the first half of the rows) * the second half."""
+    result: Result = _op(x, *(NO_NORM if norm is None else norm), swiglu, weight)
     return result

@@ -110,9 +110,9 @@ def launch(
     x: torch.Tensor,
     weight: PackedWeight,
     native_norm: object = None,
-    gated: bool = False,
+    swiglu: bool = False,
 ) -> None:
-    arguments = native_norm, native_weight(weight), gated, envs.BATCH_INVARIANT.is_on(), out
+    arguments = native_norm, native_weight(weight), swiglu, envs.BATCH_INVARIANT.is_on(), out
     devices.launch("linear", x.device, as_kernel_input(x, weight), *arguments)
 
 

@@ -9,7 +9,7 @@ constexpr int kMaxWarpTokens = 4 * kTileTokens;
 
 int steps_of(const PackedWeight& weight) { return ceil_div(weight.groups, kStepGroups); }
 
-// The fewest slices that take as few steps each as `most` would.
+// The fewest splits that take as few steps each as `most` would.
 int balanced(int steps, int most) { return ceil_div(steps, ceil_div(steps, most)); }
 
 }  // namespace
@@ -38,13 +38,13 @@ MmaLaunch MmaLaunch::of_linear(const Device& device, const Weight& weight, int t
   }
   constexpr int kStepsThatOverlap = 3;  // with fewer, all loads come first and all arithmetic last
   if (on_an_sm > 1) most = std::min<int>(most, ceil_div(steps, kStepsThatOverlap));
-  launch.slices = balanced(steps, most);
+  launch.split_k = balanced(steps, most);
   return launch;
 }
 
 MmaLaunch MmaLaunch::of_experts(const PackedWeight& weight, int tokens, int warps) {
   constexpr int kStepsWorthASum = 8;
-  int slices = warps;
-  while (slices > 1 && steps_of(weight) < slices * kStepsWorthASum) slices /= 2;
-  return {tokens, slices, warps / slices};
+  int split_k = warps;
+  while (split_k > 1 && steps_of(weight) < split_k * kStepsWorthASum) split_k /= 2;
+  return {tokens, split_k, warps / split_k};
 }

@@ -57,7 +57,7 @@ PeerLinks PeerMemory::links(Lane lane, int tensor_device) const {
     if (peer == rank_) continue;
     const auto inbox = [&](int receiver, int sender) -> Mailbox* {
       Region* const home = is_hosted_[peer] ? hosted(receiver) : region(receiver);
-      return home->inboxes[sender - (sender > receiver)] + first_cell;
+      return home->inboxes[sender > receiver ? sender - 1 : sender] + first_cell;
     };
     links.inboxes[peer] = inbox(rank_, peer);
     const bool echoes = regions_[peer] == regions_[rank_];

@@ -4,7 +4,7 @@
 
 namespace {
 
-int bytes_per_quad(const std::string& format) {
+int bytes_per_row_group(const std::string& format) {
   if (format == "fp16") return 128;
   if (format == "fp8" || format == "fp8_block") return 64;
   if (format == "nvfp4") return 32;
@@ -13,7 +13,7 @@ int bytes_per_quad(const std::string& format) {
 
 int64_t scale_bytes_per_line(const std::string& format, int groups, int scale_shift) {
   if (format == "fp8_block") return ceil_div(groups, 1 << scale_shift) * sizeof(float);
-  return format == "nvfp4" ? int64_t{groups} * kQuadRows : 0;
+  return format == "nvfp4" ? int64_t{groups} * kRowGroupSize : 0;
 }
 
 int whole_groups(int64_t columns) {
@@ -29,20 +29,21 @@ Weight::Weight(const WeightCapsules& capsules, const std::string& name, int64_t 
       groups_(whole_groups(columns)),
       row_scales_(std::get<3>(capsules), name + " row scales", kFloat32, {Tensor::kAnySize}, 4),
       codes_(std::get<1>(capsules), name + " codes", kUint8,
-             {quads(), int64_t{groups_} * bytes_per_quad(format_)}) {
+             {row_groups(), int64_t{groups_} * bytes_per_row_group(format_)}) {
   const std::optional<py::capsule>& scales = std::get<2>(capsules);
   if (scales.has_value() != (scale_bytes_per_line(format_, groups_, kBlockShift) > 0)) {
     throw py::value_error(name + " must have group scales if and only if its format has them");
   }
   if (scales) {
-    group_scales_ = Tensor(*scales, name + " group scales", kUint8, {quads(), Tensor::kAnySize}, 4);
+    group_scales_ =
+        Tensor(*scales, name + " group scales", kUint8, {row_groups(), Tensor::kAnySize}, 4);
     const int64_t bytes = group_scales_->size(1);
     if (bytes == scale_bytes_per_line(format_, groups_, 0)) scale_shift_ = 0;
     if (bytes != scale_bytes_per_line(format_, groups_, scale_shift_)) {
-      group_scales_->refuse("have shape [quads, the bytes of a quad's scales]");
+      group_scales_->refuse("have shape [row_groups, the bytes of a row_group's scales]");
     }
   }
-  if (int64_t{quads()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
+  if (int64_t{row_groups()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
 }
 
 PackedWeight Weight::packed() const {
@@ -62,7 +63,7 @@ StackedWeight Weight::stacked(int experts, int64_t rows_of_each) const {
     row_scales_.refuse("be aligned to 16 bytes");
   PackedWeight first = packed();
   first.rows = rows_of_each;
-  const int64_t lines = rows_of_each / kQuadRows;
+  const int64_t lines = rows_of_each / kRowGroupSize;
   return {first, lines * codes_.size(1), group_scales_ ? lines * group_scales_->size(1) : 0,
           experts};
 }
@@ -83,10 +84,10 @@ int Weight::gemv_threads() const {
 }
 
 int Weight::gemv_blocks(int resident_blocks, bool is_normed, int parts) const {
-  const int shares = quads() / parts;
+  const int shares = row_groups() / parts;
   // More blocks balance the SMs better, but each prepares x anew, which weighs most on NVFP4.
   const int blocks = resident_blocks * (format_ == "nvfp4" || is_normed ? 1 : 3);
-  if (shares <= blocks * (kGemvMaxQuads / parts)) return std::min(shares, blocks);
+  if (shares <= blocks * (kGemvMaxRowGroups / parts)) return std::min(shares, blocks);
   // Many waves in any case: short blocks keep the last one short.
   constexpr int kSharesPerShortBlock = 3;
   return ceil_div(shares, kSharesPerShortBlock);

@@ -18,7 +18,7 @@ class Weight {
 
   const std::string& format() const { return format_; }
   int rows() const { return row_scales_.size(0); }
-  int quads() const { return ceil_div(rows(), kQuadRows); }
+  int row_groups() const { return ceil_div(rows(), kRowGroupSize); }
   PackedWeight packed() const;
   // Requires it to be so many experts of so many rows, in whole groups.
   StackedWeight stacked(int experts, int64_t rows_of_each) const;
@@ -31,8 +31,8 @@ class Weight {
   const char* gemv_variant(bool is_normed) const;  // the suffix of the kernel's name
   // An output takes `parts` rows.
   int gemv_blocks(int resident_blocks, bool is_normed, int parts = 1) const;
-  QuadShare share(int blocks, int parts = 1) const {
-    return {blocks, quads() / parts / blocks, quads() / parts % blocks};
+  RowGroupShare share(int blocks, int parts = 1) const {
+    return {blocks, row_groups() / parts / blocks, row_groups() / parts % blocks};
   }
 
  private:

@@ -1,4 +1,4 @@
-// A sequence's only query, over one split of its context, on the FP32 cores.
+// Flash-decoding: a sequence's only query, over one split of its context, on the FP32 cores.
 //
 // A team is the lanes that span a head, eight values each. It keeps a tile of query heads and their
 // sums in registers, so a unit of K or V is loaded once for all of them.
@@ -88,8 +88,8 @@ struct Team {
 template <int kHeadSize, int kTile, class Teams>
 __device__ __forceinline__ void leave_partials(const DecodeArgs& args, const Teams& team, int first,
                                                int live_heads) {
-  constexpr int kQuads = kHeadSize / 4;
-  __shared__ float4 sums[Teams::kCount][kTile][kQuads];
+  constexpr int kFloat4s = kHeadSize / 4;
+  __shared__ float4 sums[Teams::kCount][kTile][kFloat4s];
   __shared__ float2 stats[kTile][Teams::kCount];
   const int index = threadIdx.x / Teams::kLanes, lane = threadIdx.x % Teams::kLanes;
 #pragma unroll
@@ -103,17 +103,17 @@ __device__ __forceinline__ void leave_partials(const DecodeArgs& args, const Tea
   }
   __syncthreads();
 #pragma unroll 1
-  for (int at = threadIdx.x; at < live_heads * kQuads; at += kDecodeThreads) {
-    const int h = at / kQuads, quad = at % kQuads;
+  for (int at = threadIdx.x; at < live_heads * kFloat4s; at += kDecodeThreads) {
+    const int h = at / kFloat4s, four = at % kFloat4s;
     WeightedSum merged;
 #pragma unroll
     for (int other = 0; other < Teams::kCount; ++other) merged.reach(stats[h][other].x);
 #pragma unroll
     for (int other = 0; other < Teams::kCount; ++other)
-      merged.add(stats[h][other], sums[other][h][quad]);
+      merged.add(stats[h][other], sums[other][h][four]);
     const int partial = first + h * args.max_splits;
-    reinterpret_cast<float4*>(args.partial_values)[partial * kQuads + quad] = merged.sum;
-    if (quad == 0) reinterpret_cast<float2*>(args.partial_stats)[partial] = merged.stats();
+    reinterpret_cast<float4*>(args.partial_values)[partial * kFloat4s + four] = merged.sum;
+    if (four == 0) reinterpret_cast<float2*>(args.partial_stats)[partial] = merged.stats();
   }
   __syncthreads();
 }

@@ -6,13 +6,13 @@
 #include "common/reductions.cuh"
 #include "sm70/gdn/sequence.cuh"
 
-// A lane has quads lane, lane + 8 and so on, so that each load of the eight is one line.
-constexpr int kLaneQuads = kGdnKeySize / kGdnRowLanes / 4;
-using StagedVector = float4[kLaneQuads][kGdnRowLanes];
+// A lane has float4s lane, lane + 8 and so on, so that each load of the eight is one line.
+constexpr int kLaneFloat4s = kGdnKeySize / kGdnRowLanes / 4;
+using StagedVector = float4[kLaneFloat4s][kGdnRowLanes];
 
 // A lane's share of a convolved query or key.
 struct StoredVector {
-  float4 quads[kLaneQuads];
+  float4 float4s[kLaneFloat4s];
 
   __device__ __forceinline__ static StoredVector load(const void* vector, int lane) {
     const float4* own = static_cast<const float4*>(vector) + lane;
@@ -23,15 +23,15 @@ struct StoredVector {
                                                    int lane) const {
     float squares = 0.0f;
 #pragma unroll
-    for (const float4& v : quads) {
+    for (const float4& v : float4s) {
       squares = fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, fmaf(v.x, v.x, squares))));
     }
     constexpr float kQueryGain = 0.0883883476f;  // 1 / sqrt(kGdnKeySize)
     const float scale = (is_query ? kQueryGain : 1.0f) *
                         rsqrt_approx(butterfly_sum<kGdnRowLanes / 2>(squares) + 1e-6f);
 #pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) {
-      const float4 v = quads[i];
+    for (int i = 0; i < kLaneFloat4s; ++i) {
+      const float4 v = float4s[i];
       staged[i][lane] = {v.x * scale, v.y * scale, v.z * scale, v.w * scale};
     }
   }
@@ -57,7 +57,7 @@ struct StoredGates {
 };
 
 struct LaneVector {
-  float4 quads[kLaneQuads];
+  float4 float4s[kLaneFloat4s];
 
   __device__ __forceinline__ static LaneVector load(const StagedVector& staged, int lane) {
     return {{staged[0][lane], staged[1][lane], staged[2][lane], staged[3][lane]}};
@@ -66,8 +66,8 @@ struct LaneVector {
   __device__ __forceinline__ float dot(const LaneVector& other) const {
     float4 sum = {};
 #pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) {
-      const float4 a = quads[i], b = other.quads[i];
+    for (int i = 0; i < kLaneFloat4s; ++i) {
+      const float4 a = float4s[i], b = other.float4s[i];
       sum = {fmaf(a.x, b.x, sum.x), fmaf(a.y, b.y, sum.y), fmaf(a.z, b.z, sum.z),
              fmaf(a.w, b.w, sum.w)};
     }
@@ -75,13 +75,13 @@ struct LaneVector {
   }
 };
 
-__device__ __forceinline__ float4 widen_quad(const float4& values) { return values; }
-__device__ __forceinline__ float4 widen_quad(const uint2& halves) {
+__device__ __forceinline__ float4 widen_four(const float4& values) { return values; }
+__device__ __forceinline__ float4 widen_four(const uint2& halves) {
   const float2 low = to_floats(halves.x), high = to_floats(halves.y);
   return {low.x, low.y, high.x, high.y};
 }
-__device__ __forceinline__ void narrow_quad(float4& stored, const float4& v) { stored = v; }
-__device__ __forceinline__ void narrow_quad(uint2& stored, const float4& v) {
+__device__ __forceinline__ void narrow_four(float4& stored, const float4& v) { stored = v; }
+__device__ __forceinline__ void narrow_four(uint2& stored, const float4& v) {
   stored = {Fp16::narrow(v.x, v.y), Fp16::narrow(v.z, v.w)};
 }
 
@@ -91,41 +91,41 @@ struct StateRow : LaneVector {
   // `row` counts through all the heads.
   __device__ __forceinline__ StateRow(const GdnCache& cache, const GdnSequence& sequence, int row,
                                       int lane)
-      : LaneVector{}, cache_(cache), first_quad_(row * (kGdnKeySize / 4) + lane) {
+      : LaneVector{}, cache_(cache), first_float4_(row * (kGdnKeySize / 4) + lane) {
     if (sequence.is_fresh) return;
     const Stored* const stored = in_slot(sequence.slot(sequence.resumed));
 #pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) quads[i] = widen_quad(stored[i * kGdnRowLanes]);
+    for (int i = 0; i < kLaneFloat4s; ++i) float4s[i] = widen_four(stored[i * kGdnRowLanes]);
   }
 
   __device__ __forceinline__ void advance(const LaneVector& key, float value, float2 gates) {
     const float decay = gates.x, recalled = decay * butterfly_sum<kGdnRowLanes / 2>(dot(key));
     const float surprise = (value - recalled) * gates.y;
 #pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) {
-      const float4 k = key.quads[i], old = quads[i];
-      quads[i] = {fmaf(surprise, k.x, decay * old.x), fmaf(surprise, k.y, decay * old.y),
-                  fmaf(surprise, k.z, decay * old.z), fmaf(surprise, k.w, decay * old.w)};
+    for (int i = 0; i < kLaneFloat4s; ++i) {
+      const float4 k = key.float4s[i], old = float4s[i];
+      float4s[i] = {fmaf(surprise, k.x, decay * old.x), fmaf(surprise, k.y, decay * old.y),
+                    fmaf(surprise, k.z, decay * old.z), fmaf(surprise, k.w, decay * old.w)};
     }
   }
 
   // A next draft goes on from what was stored, as a next step would.
   __device__ __forceinline__ void store(size_t slot) {
 #pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) {
+    for (int i = 0; i < kLaneFloat4s; ++i) {
       Stored stored;
-      narrow_quad(stored, quads[i]);
+      narrow_four(stored, float4s[i]);
       in_slot(slot)[i * kGdnRowLanes] = stored;
-      quads[i] = widen_quad(stored);
+      float4s[i] = widen_four(stored);
     }
   }
 
  private:
   __device__ __forceinline__ Stored* in_slot(size_t slot) const {
     return static_cast<Stored*>(cache_.states) + slot * (size_t(cache_.state_stride) / 4) +
-           first_quad_;
+           first_float4_;
   }
 
   const GdnCache& cache_;
-  int first_quad_;
+  int first_float4_;
 };

@@ -1,30 +1,31 @@
-// A packed weight to row-major FP16, for cuBLAS. Two threads share a quad, so that a warp's stores
-// leave no gaps.
+// A packed weight to row-major FP16, for cuBLAS. Two threads share a row group, so that a warp's
+// stores leave no gaps.
 #pragma once
 
-#include "common/quads.cuh"
+#include "common/row_groups.cuh"
 #include "sm70/linear.h"
 
-template <class Quad>
+template <class RowGroup>
 __device__ __forceinline__ void dequantize(const DequantizeArgs& args) {
   const PackedWeight& weight = args.weight;
   const unsigned index = blockIdx.x * kDequantizeThreads + threadIdx.x, units = 2 * weight.groups;
-  const int quad_index = index / units, unit = index % units, first_row = quad_index * kQuadRows;
+  const int row_group_index = index / units, unit = index % units,
+            first_row = row_group_index * kRowGroupSize;
   if (first_row >= weight.rows) return;
-  Quad quad;
-  quad.load(weight, quad_index, unit / 2);
-  float scales[kQuadRows];
+  RowGroup row_group;
+  row_group.load(weight, row_group_index, unit / 2);
+  float scales[kRowGroupSize];
 #pragma unroll
-  for (int row = 0; row < kQuadRows; ++row) {
+  for (int row = 0; row < kRowGroupSize; ++row) {
     scales[row] = __ldg(weight.row_scales + min(first_row + row, weight.rows - 1));
   }
 
 #pragma unroll
-  for (int row = 0; row < kQuadRows; ++row) {
-    float scale = scales[row] * Quad::kScaledUndo;
-    if constexpr (Quad::kHasBlockScale) scale *= quad.block_scale;
+  for (int row = 0; row < kRowGroupSize; ++row) {
+    float scale = scales[row] * RowGroup::kScaledUndo;
+    if constexpr (RowGroup::kHasBlockScale) scale *= row_group.block_scale;
     const auto pair = [&](int i) {
-      const unsigned low = quad.scaled_pair(row, i), high = quad.scaled_pair(row, i + 4);
+      const unsigned low = row_group.scaled_pair(row, i), high = row_group.scaled_pair(row, i + 4);
       const float2 values = to_floats(unit % 2 ? high : low);
       return as_word(__floats2half2_rn(values.x * scale, values.y * scale));
     };

@@ -1,14 +1,14 @@
 // One token times a packed weight, on the FP32 cores.
 //
-// A thread keeps one group of x in registers while the block's quads stream past it. A row's order
-// of summation depends on the block's width alone, and that on K alone, so neither the grid nor
-// the kernel that this is inlined into can change a bit.
+// A thread keeps one group of x in registers while the block's row groups stream past it. A row's
+// order of summation depends on the block's width alone, and that on K alone, so neither the grid
+// nor the kernel that this is inlined into can change a bit.
 #pragma once
 
 #include "common/activations.cuh"
 #include "common/fused_add_rms_norm.cuh"
-#include "common/quads.cuh"
 #include "common/reductions.cuh"
+#include "common/row_groups.cuh"
 #include "sm70/linear.h"
 
 template <bool kLong>
@@ -37,43 +37,45 @@ struct NormedInput {
   }
 };
 
-template <class Quad>
-__device__ __forceinline__ float row_dot(const Quad& quad, int row,
+template <class RowGroup>
+__device__ __forceinline__ float row_dot(const RowGroup& row_group, int row,
                                          const float2 (&x)[HalfGroup::kPairs]) {
   float sum = 0.0f;
 #pragma unroll
   for (int i = 0; i < HalfGroup::kPairs; ++i) {
-    const float2 weights = to_floats(quad.pair(row, i));
+    const float2 weights = to_floats(row_group.pair(row, i));
     sum = fmaf(weights.y, x[i].y, fmaf(weights.x, x[i].x, sum));
   }
-  if constexpr (Quad::kHasGroupScales) sum *= quad.group_scale(row);
+  if constexpr (RowGroup::kHasGroupScales) sum *= row_group.group_scale(row);
   return sum;
 }
 
-// A block's quads of outputs.
-struct QuadRange {
+// A block's row groups of outputs.
+struct RowGroupRange {
   int first, stride, count;
 };
 
-__device__ __forceinline__ QuadRange range_of(const QuadShare& share, int block) {
-  return {block, share.blocks, share.base + (block < share.extra)};
+__device__ __forceinline__ RowGroupRange range_of(const RowGroupShare& share, int block) {
+  return {block, share.blocks, block < share.extra ? share.base + 1 : share.base};
 }
 
 // Calls store(output, value) for each real output of the range. An output takes one row, or with
 // kParts == 2 a gate's row and an up row.
-template <class Quad, int kParts = 1, int kMaxSteps = kGemvMaxQuads, class Input, class Store>
+template <class RowGroup, int kParts = 1, int kMaxSteps = kGemvMaxRowGroups, class Input,
+          class Store>
 __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& input,
-                                     const QuadRange& range, Store store) {
+                                     const RowGroupRange& range, Store store) {
   constexpr int kMaxWarps = kGemvMaxThreads / kWarpSize;
-  // For wider quads, more resident warps hide latency better than a second buffer does.
-  constexpr bool kLoadsAhead = sizeof(Quad) < sizeof(Fp8Quad);
+  // For wider row groups, more resident warps hide latency better than a second buffer does.
+  constexpr bool kLoadsAhead = sizeof(RowGroup) < sizeof(Fp8RowGroup);
   __shared__ float partials[kMaxSteps][kGemvMaxThreads];
-  __shared__ float row_scales[kMaxSteps * kQuadRows];
+  __shared__ float row_scales[kMaxSteps * kRowGroupSize];
   const int first = range.first, count = range.count;
   const unsigned thread = threadIdx.x, lane = thread % kWarpSize, steps = count * kParts;
-  const int outputs = unsigned(weight.rows) / kParts, part_quads = unsigned(outputs) / kQuadRows;
-  const auto quad_of = [&](unsigned step) {
-    return first + step / kParts * range.stride + step % kParts * part_quads;
+  const int outputs = unsigned(weight.rows) / kParts,
+            part_row_groups = unsigned(outputs) / kRowGroupSize;
+  const auto row_group_of = [&](unsigned step) {
+    return first + step / kParts * range.stride + step % kParts * part_row_groups;
   };
   float row_scale = 0.0f;
   __builtin_assume(weight.groups > 0 && steps > 0);
@@ -84,40 +86,40 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
     // Threads past the end of K reread the last group and multiply it by zero.
     const bool live = pass_start + thread < weight.groups;
     const int group = min(pass_start + thread, weight.groups - 1);
-    constexpr bool kFitsBesideNorm = sizeof(Quad) < sizeof(Fp16Quad) || !Input::kIsNormed;
-    Quad quad;
-    if (kFitsBesideNorm) quad.load(weight, first, group);
+    constexpr bool kFitsBesideNorm = sizeof(RowGroup) < sizeof(Fp16RowGroup) || !Input::kIsNormed;
+    RowGroup row_group;
+    if (kFitsBesideNorm) row_group.load(weight, first, group);
     // With the first weights: before the loop or after it, this would be a trip to DRAM of its own.
-    if (pass_start + thread < steps * kQuadRows) {
-      const int row = quad_of(thread / kQuadRows) * kQuadRows + thread % kQuadRows;
+    if (pass_start + thread < steps * kRowGroupSize) {
+      const int row = row_group_of(thread / kRowGroupSize) * kRowGroupSize + thread % kRowGroupSize;
       row_scale = stream_early(weight.row_scales + min(row, weight.rows - 1));
     }
     const HalfGroup x_group = input.load(group, weight.groups);
-    if (!kFitsBesideNorm) quad.load(weight, first, group);
+    if (!kFitsBesideNorm) row_group.load(weight, first, group);
     float2 x[HalfGroup::kPairs];
 #pragma unroll
     for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(live ? x_group.pair(i) : 0u);
 
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
-      Quad next;
-      if (kLoadsAhead && step + 1 < steps) next.load(weight, quad_of(step + 1), group);
-      const float dots[] = {row_dot(quad, 0, x), row_dot(quad, 1, x), row_dot(quad, 2, x),
-                            row_dot(quad, 3, x)};
+      RowGroup next;
+      if (kLoadsAhead && step + 1 < steps) next.load(weight, row_group_of(step + 1), group);
+      const float dots[] = {row_dot(row_group, 0, x), row_dot(row_group, 1, x),
+                            row_dot(row_group, 2, x), row_dot(row_group, 3, x)};
       if (kLoadsAhead) {
-        quad = next;
+        row_group = next;
       } else if (step + 1 < steps) {
-        quad.load(weight, quad_of(step + 1), group);
+        row_group.load(weight, row_group_of(step + 1), group);
       }
       const float earlier = pass_start ? partials[step][thread] : 0.0f;
       partials[step][thread] = earlier + scatter_sums<8>(dots, lane);
     }
     pass_start += blockDim.x;
   } while (Input::kTakesPasses && pass_start < weight.groups);
-  if (thread < steps * kQuadRows) row_scales[thread] = row_scale * Quad::kUndo;
+  if (thread < steps * kRowGroupSize) row_scales[thread] = row_scale * RowGroup::kUndo;
   __syncthreads();
 
-  // A warp finishes a quad of outputs, eight lanes to each.
+  // A warp finishes a row group of outputs, eight lanes to each.
 #pragma unroll 1
   for (unsigned own = thread / kWarpSize; own < count; own += blockDim.x / kWarpSize) {
     const auto finish = [&](int step) {
@@ -126,18 +128,18 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
       for (int warp = 1; warp < kMaxWarps; ++warp) {
         if (warp * kWarpSize < blockDim.x) sum += partials[step][warp * kWarpSize + lane];
       }
-      return __float2half(butterfly_sum<4>(sum) * row_scales[step * kQuadRows + lane / 8]);
+      return __float2half(butterfly_sum<4>(sum) * row_scales[step * kRowGroupSize + lane / 8]);
     };
     __half value = finish(own * kParts);
     if constexpr (kParts == 2) value = gated_value(finish(own * kParts + 1), value, true);
-    const int output = (first + own * range.stride) * kQuadRows + lane / 8;
+    const int output = (first + own * range.stride) * kRowGroupSize + lane / 8;
     if (lane % 8 == 0 && output < outputs) store(output, value);
   }
 }
 
-// With no loop around it, a quad needs fewer registers and instructions.
-template <class Quad, class Input, class Store>
-__device__ __forceinline__ void gemv_one_quad(const PackedWeight& weight, const Input& input,
-                                              int quad, Store store) {
-  gemv<Quad, 1, 1>(weight, input, {quad, 0, 1}, store);
+// With no loop around it, a row group needs fewer registers and instructions.
+template <class RowGroup, class Input, class Store>
+__device__ __forceinline__ void gemv_one_row_group(const PackedWeight& weight, const Input& input,
+                                                   int row_group, Store store) {
+  gemv<RowGroup, 1, 1>(weight, input, {row_group, 0, 1}, store);
 }

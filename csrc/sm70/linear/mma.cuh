@@ -1,19 +1,19 @@
 // A batch times a packed weight, on the tensor cores. docs/design/linear.md has the design.
 //
-// A warp takes 32 rows and up to 32 tokens through one slice of K. Its loads decode straight into
-// operands, so the loop has no shared memory and no barrier. A block is (lane, slice, row tile).
-// Slices are added in order, so their number alone decides a token's bits.
+// A warp takes 32 rows and up to 32 tokens through one split of K (split-K). Its loads decode
+// straight into operands, so the loop has no shared memory and no barrier. A block is (lane, split,
+// row tile). Splits are added in order, so their number alone decides a token's bits.
 #pragma once
 
 #include "common/activations.cuh"
-#include "common/quads.cuh"
+#include "common/row_groups.cuh"
 #include "common/tensor_core.cuh"
 #include "sm70/linear.h"
 
 // How many warps an SM should hold, which caps the registers. Volta's sums take four times as many.
-template <class Quad>
+template <class RowGroup>
 __device__ constexpr int mma_resident_threads(int tiles) {
-  const bool is_heavy = Quad::kHasBlockScale || sizeof(Quad) == sizeof(Fp16Quad);
+  const bool is_heavy = RowGroup::kHasBlockScale || sizeof(RowGroup) == sizeof(Fp16RowGroup);
   const int volta = tiles == 1   ? 16
                     : tiles == 2 ? 12
                                  : 8,
@@ -26,8 +26,8 @@ __device__ constexpr int mma_resident_threads(int tiles) {
 
 // A block scale would round in an FP16 operand, so it multiplies FP32 sums. Where the instruction
 // adds groups of different scales, they take turns.
-template <class Quad, int kTiles>
-__device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const Quad& quad,
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
                                            const HalfGroup (&x)[kTiles], bool is_by_group) {
   const unsigned lane = threadIdx.x, own = MmaTile::group(lane);
   const bool takes_turns = is_by_group && !MmaTile::kKeepsGroupsApart;
@@ -38,10 +38,10 @@ __device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const Quad&
     for (int i = 0; i < MmaTile::kSums; ++i) {
       const unsigned owner = MmaTile::owner(i, lane, MmaTile::kKeepsGroupsApart ? own : turn);
       const int twin = i & ~MmaTile::kTokenBit;
-      scales[i] = i == twin ? __shfl_sync(kAllLanes, quad.block_scale, owner) : scales[twin];
+      scales[i] = i == twin ? __shfl_sync(kAllLanes, row_group.block_scale, owner) : scales[twin];
     }
 #pragma unroll
-    for (int first = 0; first < kQuadRows; first += MmaTile::kRowsAtOnce) {
+    for (int first = 0; first < kRowGroupSize; first += MmaTile::kRowsAtOnce) {
       // Never taken. Without a branch, ptxas starts so many products at once that sm_70 spills.
       if (MmaTile::kKeepsGroupsApart && kTiles == 4 && blockDim.x <= first) continue;
 #pragma unroll
@@ -49,7 +49,7 @@ __device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const Quad&
         const HalfGroup values = takes_turns && own != turn ? HalfGroup{} : x[tile];
         MmaTile products = {};
 #pragma unroll
-        for (int i = 0; i < HalfGroup::kPairs; i += 2) products.add(quad, values, first, i);
+        for (int i = 0; i < HalfGroup::kPairs; i += 2) products.add(row_group, values, first, i);
 #pragma unroll
         for (int at = 0; at < MmaTile::kRowsAtOnce * MmaTile::kSums; ++at) {
           const int row = first + at / MmaTile::kSums, i = at % MmaTile::kSums;
@@ -61,15 +61,15 @@ __device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const Quad&
   }
 }
 
-template <class Quad, int kTiles>
-__device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const Quad& quad,
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
                                           const HalfGroup (&x)[kTiles]) {
 #pragma unroll
   for (int i = 0; i < HalfGroup::kPairs; i += 2) {
 #pragma unroll
-    for (int row = 0; row < kQuadRows; row += MmaTile::kRowsAtOnce) {
+    for (int row = 0; row < kRowGroupSize; row += MmaTile::kRowsAtOnce) {
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) tiles[tile].add(quad, x[tile], row, i);
+      for (int tile = 0; tile < kTiles; ++tile) tiles[tile].add(row_group, x[tile], row, i);
     }
   }
 }
@@ -78,41 +78,46 @@ __device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const Quad& 
 struct RowTile {
   const PackedWeight& weight;
   unsigned index;
-  bool gated;
+  bool swiglu;
 
-  __device__ __forceinline__ unsigned outputs() const { return unsigned(weight.rows) >> gated; }
+  __device__ __forceinline__ unsigned outputs() const {
+    return swiglu ? unsigned(weight.rows) / 2 : weight.rows;
+  }
+  __device__ __forceinline__ unsigned tile_outputs() const {
+    return swiglu ? kTileRows / 2 : kTileRows;
+  }
   __device__ __forceinline__ unsigned output(unsigned in_tile) const {
-    return index * (kTileRows >> gated) + (in_tile & (kTileRows >> gated) - 1);
+    return index * tile_outputs() + (in_tile & tile_outputs() - 1);
   }
   // Past the edge it is the last row again, whose products are dropped.
   __device__ __forceinline__ unsigned row(unsigned in_tile) const {
-    return min(output(in_tile), outputs() - 1) + (gated && in_tile >= 16 ? outputs() : 0);
+    return min(output(in_tile), outputs() - 1) + (swiglu && in_tile >= 16 ? outputs() : 0);
   }
 };
 
 // Returns the scale of the lane's row, which is loaded beside the first weights.
 //
 // The weights come a step ahead. x is in L2, and is loaded into the registers just used.
-template <class Quad, int kTiles>
-__device__ __forceinline__ float add_slice(MmaTile (&tiles)[kTiles], const RowTile& rows,
-                                           const HalfGroup* x, int tokens, int slice, int slices) {
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ float add_split(MmaTile (&tiles)[kTiles], const RowTile& rows,
+                                           const HalfGroup* x, int tokens, int split, int split_k) {
   constexpr bool kHasRoomToLoadAhead =
-      Quad::kHasBlockScale ? kTiles < 4 : sizeof(Quad) < sizeof(Fp16Quad);
+      RowGroup::kHasBlockScale ? kTiles < 4 : sizeof(RowGroup) < sizeof(Fp16RowGroup);
   const PackedWeight& weight = rows.weight;
-  const int member = MmaTile::member(threadIdx.x), stride = slices * kStepGroups;
-  const int quad_index = kept(rows.row(member * kQuadRows) / kQuadRows);
-  int group = slice * kStepGroups + MmaTile::group(threadIdx.x);
+  const int member = MmaTile::member(threadIdx.x), stride = split_k * kStepGroups;
+  const int row_group_index = kept(rows.row(member * kRowGroupSize) / kRowGroupSize);
+  int group = split * kStepGroups + MmaTile::group(threadIdx.x);
   unsigned starts[kTiles];
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     starts[tile] = kept(min(tile * kTileTokens + member, tokens - 1) * weight.groups);
   }
   // Past the end of K, a lane multiplies the last group of x by zero.
-  Quad next;
+  RowGroup next;
   HalfGroup values[kTiles];
   const auto load_weights = [&] {
     next = {};
-    if (group < weight.groups) next.load(weight, quad_index, group);
+    if (group < weight.groups) next.load(weight, row_group_index, group);
   };
   const auto load_x = [&] {
 #pragma unroll
@@ -128,7 +133,7 @@ __device__ __forceinline__ float add_slice(MmaTile (&tiles)[kTiles], const RowTi
   int left = kept(weight.groups);
 #pragma unroll 1
   do {
-    const Quad quad = next;
+    const RowGroup row_group = next;
     group += stride;
     if (kHasRoomToLoadAhead) {
       load_weights();
@@ -136,10 +141,10 @@ __device__ __forceinline__ float add_slice(MmaTile (&tiles)[kTiles], const RowTi
 #pragma unroll
       for (HalfGroup& of_token : values) later.use(of_token.low.x);
     }
-    if constexpr (Quad::kHasBlockScale) {
-      add_scaled(tiles, quad, values, weight.scale_shift == 0);
+    if constexpr (RowGroup::kHasBlockScale) {
+      add_scaled(tiles, row_group, values, weight.scale_shift == 0);
     } else {
-      add_plain(tiles, quad, values);
+      add_plain(tiles, row_group, values);
     }
     if (!kHasRoomToLoadAhead) load_weights();
     load_x();
@@ -148,43 +153,43 @@ __device__ __forceinline__ float add_slice(MmaTile (&tiles)[kTiles], const RowTi
 }
 
 // Calls store(token, output, value) for the first kTiles * 8 tokens of x. The whole block calls it.
-// With kAnySlices, their number need not be that of the block's warps.
-template <class Quad, int kTiles, bool kAnySlices = false, class Store>
-__device__ __forceinline__ void mma(const RowTile& rows, const HalfGroup* x, int tokens, int slices,
-                                    Store store) {
+// With kAnySplits, their number need not be that of the block's warps.
+template <class RowGroup, int kTiles, bool kAnySplitK = false, class Store>
+__device__ __forceinline__ void mma(const RowTile& rows, const HalfGroup* x, int tokens,
+                                    int split_k, Store store) {
   constexpr int kTokens = kTiles * kTileTokens;
   extern __shared__ __align__(16) TileRow all_partials[];
-  TileRow* const partials = all_partials + threadIdx.z * slices * kTokens;
+  TileRow* const partials = all_partials + threadIdx.z * split_k * kTokens;
   const unsigned lane = threadIdx.x;
   float row_scale;
   int done = 0;
 #pragma unroll 1
   do {
-    const int slice = done + threadIdx.y;
+    const int split = done + threadIdx.y;
     MmaTile tiles[kTiles] = {};
-    row_scale = add_slice<Quad>(tiles, rows, x, tokens, slice, slices);
+    row_scale = add_split<RowGroup>(tiles, rows, x, tokens, split, split_k);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      if (kAnySlices && slice >= slices) break;
-      tiles[tile].leave(partials + slice * kTokens + tile * kTileTokens, lane);
+      if (kAnySplitK && split >= split_k) break;
+      tiles[tile].leave(partials + split * kTokens + tile * kTileTokens, lane);
     }
-  } while (kAnySlices && (done += blockDim.y) < slices);
+  } while (kAnySplitK && (done += blockDim.y) < split_k);
   __syncthreads();
 
-  const bool is_output = lane < kTileRows >> rows.gated && rows.output(lane) < rows.outputs();
+  const bool is_output = lane < rows.tile_outputs() && rows.output(lane) < rows.outputs();
 #pragma unroll 1
   for (int token = threadIdx.y; token < min(tokens, kTokens); token += blockDim.y) {
     constexpr int kAtOnce = kTiles == 1 ? 8 : 4;
     float sum = 0.0f;
 #pragma unroll 1
-    for (int first = 0; first < slices; first += kAtOnce) {
+    for (int first = 0; first < split_k; first += kAtOnce) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        sum += first + i < slices ? partials[(first + i) * kTokens + token][lane] : 0.0f;
+        sum += first + i < split_k ? partials[(first + i) * kTokens + token][lane] : 0.0f;
       }
     }
-    __half value = __float2half(sum * Quad::kScaledUndo * row_scale);
-    if (rows.gated) value = gated_value(__shfl_xor_sync(kAllLanes, value, 16), value, true);
+    __half value = __float2half(sum * RowGroup::kScaledUndo * row_scale);
+    if (rows.swiglu) value = gated_value(__shfl_xor_sync(kAllLanes, value, 16), value, true);
     if (is_output) store(token, rows.output(lane), value);
   }
 }

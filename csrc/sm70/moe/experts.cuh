@@ -19,51 +19,53 @@ __device__ __forceinline__ PackedWeight expert_of(const StackedWeight& stack, in
 }
 
 // out[pair] = up * silu(gate), with the bits of the gated one-token linear.
-template <class Quad>
+template <class RowGroup>
 __device__ __forceinline__ void gate_up(const ExpertArgs& args, int token, int pair, int expert) {
   const PackedWeight weight = expert_of(args.weight, expert);
   const HalfGroup* x = static_cast<const HalfGroup*>(args.x) + token * weight.groups;
   __half* out = static_cast<__half*>(args.out) + pair * (weight.rows / 2);
-  gemv<Quad, 2>(weight, PlainInput{x, FusedAddRmsNorm{}}, range_of(args.share, blockIdx.x),
-                [out](int output, __half value) { out[output] = value; });
+  gemv<RowGroup, 2>(weight, PlainInput{x, FusedAddRmsNorm{}}, range_of(args.share, blockIdx.x),
+                    [out](int output, __half value) { out[output] = value; });
 }
 
 // An expert's K is too short to fill a block, so a token's choices are summed as one long row.
-template <class Quad>
+template <class RowGroup>
 __device__ __forceinline__ void down(const ExpertArgs& args) {
   constexpr int kWarps = kDownThreads / kWarpSize;
-  __shared__ float partials[kWarps][kQuadRows];
-  const unsigned groups = args.weight.first.groups, quad_index = blockIdx.x, token = blockIdx.y;
-  const unsigned output = (token * gridDim.x + quad_index) * kQuadRows + threadIdx.x;
+  __shared__ float partials[kWarps][kRowGroupSize];
+  const unsigned groups = args.weight.first.groups, row_group_index = blockIdx.x,
+                 token = blockIdx.y;
+  const unsigned output = (token * gridDim.x + row_group_index) * kRowGroupSize + threadIdx.x;
   Bits16 shared = 0, opening = 0;
-  if (args.shared && threadIdx.x < kQuadRows) {
+  if (args.shared && threadIdx.x < kRowGroupSize) {
     shared = static_cast<const Bits16*>(args.shared)[output];
     opening = static_cast<const Bits16*>(args.openings)[token];
   }
-  float sums[kQuadRows] = {};
+  float sums[kRowGroupSize] = {};
 #pragma unroll 1
   for (unsigned at = threadIdx.x; at < args.choices * groups; at += kDownThreads) {
     const unsigned pair = token * args.choices + at / groups, group = at % groups;
     const PackedWeight weight = expert_of(args.weight, __ldg(args.chosen + pair));
     const HalfGroup halves = HalfGroup::load(args.x, pair * groups + group);
-    const float share = __ldg(args.weights + pair) * Quad::kUndo;
-    Quad quad;
-    quad.load(weight, quad_index, group);
-    const float4 scales = __ldg(reinterpret_cast<const float4*>(weight.row_scales) + quad_index);
+    const float share = __ldg(args.weights + pair) * RowGroup::kUndo;
+    RowGroup row_group;
+    row_group.load(weight, row_group_index, group);
+    const float4 scales =
+        __ldg(reinterpret_cast<const float4*>(weight.row_scales) + row_group_index);
     float2 x[HalfGroup::kPairs];
 #pragma unroll
     for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(halves.pair(i));
     const float row_scales[] = {scales.x, scales.y, scales.z, scales.w};
 #pragma unroll
-    for (int row = 0; row < kQuadRows; ++row) {
-      sums[row] = fmaf(row_dot(quad, row, x), row_scales[row] * share, sums[row]);
+    for (int row = 0; row < kRowGroupSize; ++row) {
+      sums[row] = fmaf(row_dot(row_group, row, x), row_scales[row] * share, sums[row]);
     }
   }
   const int lane = threadIdx.x % kWarpSize;
   const float sum = butterfly_sum<4>(scatter_sums<8>(sums, lane));
   if (lane % 8 == 0) partials[threadIdx.x / kWarpSize][lane / 8] = sum;
   __syncthreads();
-  if (threadIdx.x >= kQuadRows) return;
+  if (threadIdx.x >= kRowGroupSize) return;
   float total = 0.0f;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) total += partials[warp][threadIdx.x];
@@ -75,14 +77,14 @@ __device__ __forceinline__ void down(const ExpertArgs& args) {
 }
 
 // A block takes some rows of one expert through all of that expert's tokens.
-template <class Quad>
+template <class RowGroup>
 __device__ __forceinline__ void grouped(const GroupedArgs& args) {
   const PackedWeight weight = expert_of(args.weight, blockIdx.y);
-  const RowTile rows{weight, blockIdx.x * blockDim.z + threadIdx.z, args.gated};
+  const RowTile rows{weight, blockIdx.x * blockDim.z + threadIdx.z, args.swiglu};
   const int end = min(__ldg(args.starts + blockIdx.y + 1), args.rows);
 #pragma unroll 1
   for (int first = max(__ldg(args.starts + blockIdx.y), 0); first < end; first += kGroupedTokens) {
-    mma<Quad, kGroupedTokens / kTileTokens>(
+    mma<RowGroup, kGroupedTokens / kTileTokens>(
         rows, static_cast<const HalfGroup*>(args.x) + size_t(first) * weight.groups, end - first,
         blockDim.y, [&](int token, int output, __half value) {
           const size_t row = args.places ? __ldg(args.places + first + token) : first + token;

@@ -1,4 +1,4 @@
-// One type per weight format. Each holds a quad, 4 rows x 16 K values, and decodes it to FP16
+// One type per weight format. Each holds a row group, 4 rows x 16 K values, and decodes it to FP16
 // pairs. Packing put the bits where masks and shifts turn them into FP16, short of a power of two:
 //
 //   weight = pair(row, i) * group_scale(row) * kUndo * row scale
@@ -33,31 +33,32 @@ __device__ __forceinline__ unsigned unit_index(const PackedWeight& weight, unsig
   return line * weight.groups + group;
 }
 
-struct Fp16Quad {
+struct Fp16RowGroup {
   static constexpr bool kHasGroupScales = false, kHasBlockScale = false;
   static constexpr float kUndo = 1.0f, kScaledUndo = kUndo;
-  HalfGroup rows[kQuadRows];
+  HalfGroup rows[kRowGroupSize];
 
-  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+  __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
 #pragma unroll
-    for (int row = 0; row < kQuadRows; ++row) {
-      rows[row] = HalfGroup::load(weight.codes, unit_index(weight, quad * kQuadRows + row, group));
+    for (int row = 0; row < kRowGroupSize; ++row) {
+      rows[row] =
+          HalfGroup::load(weight.codes, unit_index(weight, row_group * kRowGroupSize + row, group));
     }
   }
   __device__ __forceinline__ unsigned pair(int row, int i) const { return rows[row].pair(i); }
   __device__ __forceinline__ unsigned scaled_pair(int row, int i) const { return pair(row, i); }
 };
 
-struct Fp8Quad {
+struct Fp8RowGroup {
   static constexpr bool kHasGroupScales = false, kHasBlockScale = false;
   static constexpr float kUndo = 1 << 8, kScaledUndo = kUndo;
-  uint4 rows[kQuadRows];
+  uint4 rows[kRowGroupSize];
 
-  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+  __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
     const uint4* codes = static_cast<const uint4*>(weight.codes);
 #pragma unroll
-    for (int row = 0; row < kQuadRows; ++row) {
-      rows[row] = stream_early(codes + unit_index(weight, quad * kQuadRows + row, group));
+    for (int row = 0; row < kRowGroupSize; ++row) {
+      rows[row] = stream_early(codes + unit_index(weight, row_group * kRowGroupSize + row, group));
     }
   }
   __device__ __forceinline__ unsigned pair(int row, int i) const {
@@ -66,31 +67,31 @@ struct Fp8Quad {
   __device__ __forceinline__ unsigned scaled_pair(int row, int i) const { return pair(row, i); }
 };
 
-struct Fp8BlockQuad : Fp8Quad {
+struct Fp8BlockRowGroup : Fp8RowGroup {
   static constexpr bool kHasGroupScales = true, kHasBlockScale = true;
   float block_scale;
 
-  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
-    Fp8Quad::load(weight, quad, group);
+  __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
+    Fp8RowGroup::load(weight, row_group, group);
     const unsigned scales = (unsigned(weight.groups - 1) >> weight.scale_shift) + 1;
     block_scale = stream_early(static_cast<const float*>(weight.group_scales) +
-                               (quad * scales + (unsigned(group) >> weight.scale_shift)));
+                               (row_group * scales + (unsigned(group) >> weight.scale_shift)));
   }
   __device__ __forceinline__ float group_scale(int) const { return block_scale; }
 };
 
-struct Nvfp4Quad {
+struct Nvfp4RowGroup {
   static constexpr bool kHasGroupScales = true, kHasBlockScale = false;
   static constexpr float kUndo = 1 << (14 + 8), kScaledUndo = 1 << 7;
-  uint4 row_pairs[kQuadRows / 2];
+  uint4 row_pairs[kRowGroupSize / 2];
   unsigned scales;
 
-  __device__ __forceinline__ void load(const PackedWeight& weight, int quad, int group) {
+  __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
     const uint4* codes = static_cast<const uint4*>(weight.codes);
-    row_pairs[0] = stream_early(codes + unit_index(weight, 2 * quad, group));
-    row_pairs[1] = stream_early(codes + unit_index(weight, 2 * quad + 1, group));
+    row_pairs[0] = stream_early(codes + unit_index(weight, 2 * row_group, group));
+    row_pairs[1] = stream_early(codes + unit_index(weight, 2 * row_group + 1, group));
     scales = stream_early(static_cast<const unsigned*>(weight.group_scales) +
-                          unit_index(weight, quad, group));
+                          unit_index(weight, row_group, group));
   }
   __device__ __forceinline__ unsigned pair(int row, int i) const {
     return decode_e2m1(word_of(row_pairs[row / 2], row % 2 * 2 + i / 4), i % 4);
