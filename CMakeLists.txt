@@ -6,12 +6,26 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
+function(find_headers variable package folder)
+  set(script "import importlib.metadata as m; print(m.distribution('${package}').locate_file('${folder}'))")
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "${script}"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
+find_headers(cuda_headers nvidia-cuda-runtime-cu12 nvidia/cuda_runtime/include)
+find_headers(dlpack_headers apache-tvm-ffi tvm_ffi/include)
+
 # Beside the package, not inside it: run from a checkout, the source tree hides the installed one.
 set(NATIVE_PACKAGE inference_patches_native)
 
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(bindings NO_EXTRAS ${binding_sources})
+# As one unit: pybind11's headers take longer to compile than any of these files.
+set_target_properties(bindings PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(bindings PRIVATE csrc)
+target_include_directories(bindings SYSTEM PRIVATE ${cuda_headers} ${dlpack_headers})
 target_compile_options(bindings PRIVATE -Wall -Wextra)
 target_link_libraries(bindings PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS bindings DESTINATION ${NATIVE_PACKAGE})

@@ -94,7 +94,7 @@ def main(extras: list[str]) -> None:
         )
         subprocess.run([sys.executable, "-m", "venv", str(VENV)], cwd=ROOT, check=True)
     # The build's tools stay in .venv, so that a rebuild compiles only what changed.
-    build_tools = ("scikit-build-core", "pybind11", "cmake", "ninja")
+    build_tools = ("scikit-build-core", "pybind11", "apache-tvm-ffi", "cmake", "ninja")
     compiler = "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"
     pip_install("[1/3] The build's tools", *build_tools, *compiler)
     pip_install("[2/3] vLLM and PyTorch", "vllm")

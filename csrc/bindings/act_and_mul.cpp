@@ -4,7 +4,7 @@
 #include "bindings/support/tensor.h"
 #include "common/units.h"
 
-namespace {
+namespace act_and_mul_binding {
 
 void act_and_mul(const py::capsule& x_capsule, const py::capsule& z_capsule, bool silu,
                  const py::capsule& out_capsule, uintptr_t stream) {
@@ -24,4 +24,4 @@ void act_and_mul(const py::capsule& x_capsule, const py::capsule& z_capsule, boo
 
 const Binding binding([](py::module_& module) { module.def("act_and_mul", &act_and_mul); });
 
-}  // namespace
+}  // namespace act_and_mul_binding

@@ -8,7 +8,7 @@
 #include "bindings/support/tensor.h"
 #include "common/warp.h"
 
-namespace {
+namespace all_gather_binding {
 
 void all_gather(const py::capsule& x_capsule, const py::capsule& out_capsule,
                 const PeerMemory* peers, uintptr_t stream) {
@@ -32,4 +32,4 @@ void all_gather(const py::capsule& x_capsule, const py::capsule& out_capsule,
 
 const Binding binding([](py::module_& module) { module.def("all_gather", &all_gather); });
 
-}  // namespace
+}  // namespace all_gather_binding

@@ -6,7 +6,7 @@
 #include "bindings/support/norm.h"
 #include "bindings/support/peer_memory.h"
 
-namespace {
+namespace all_reduce_binding {
 
 void all_reduce(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
                 const py::capsule& out_capsule, const PeerMemory* peers,
@@ -31,4 +31,4 @@ void all_reduce(const py::capsule& x_capsule, const std::optional<NormCapsules>&
 
 const Binding binding([](py::module_& module) { module.def("all_reduce", &all_reduce); });
 
-}  // namespace
+}  // namespace all_reduce_binding

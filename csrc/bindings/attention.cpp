@@ -3,7 +3,7 @@
 
 #include "bindings/support/cache.h"
 
-namespace {
+namespace attention_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
@@ -72,4 +72,4 @@ const Binding binding([](py::module_& module) {
   attention.def("softmax", &softmax);
 });
 
-}  // namespace
+}  // namespace attention_binding

@@ -4,7 +4,7 @@
 #include "bindings/support/cache.h"
 #include "sm70/attention.h"
 
-namespace {
+namespace attention_decode_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
@@ -203,4 +203,4 @@ const Binding binding([](py::module_& module) {
   attention.def("sequence", entry_point(&Call::sequence));
 });
 
-}  // namespace
+}  // namespace attention_decode_binding

@@ -5,7 +5,7 @@
 #include "bindings/support/device.h"
 #include "bindings/support/tensor.h"
 
-namespace {
+namespace dsv4_rms_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 
@@ -62,4 +62,4 @@ const Binding binding([](py::module_& module) {
   module.def_submodule("dsv4_rms").def("rows", &rows).def("rope", &rope);
 });
 
-}  // namespace
+}  // namespace dsv4_rms_binding

@@ -3,7 +3,7 @@
 #include "bindings/support/device.h"
 #include "bindings/support/norm.h"
 
-namespace {
+namespace fused_add_rms_norm_binding {
 
 void fused_add_rms_norm(const py::capsule& x_capsule, const NormCapsules& norm_capsules,
                         const py::capsule& out_capsule, uintptr_t stream) {
@@ -21,4 +21,4 @@ const Binding binding([](py::module_& module) {
   module.def("fused_add_rms_norm", &fused_add_rms_norm);
 });
 
-}  // namespace
+}  // namespace fused_add_rms_norm_binding

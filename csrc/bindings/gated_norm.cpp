@@ -4,7 +4,7 @@
 #include "bindings/support/tensor.h"
 #include "common/warp.h"
 
-namespace {
+namespace gated_norm_binding {
 
 void gated_norm(const py::capsule& x_capsule, const py::capsule& z_capsule,
                 const py::capsule& weight_capsule, float eps, bool silu,
@@ -25,4 +25,4 @@ void gated_norm(const py::capsule& x_capsule, const py::capsule& z_capsule,
 
 const Binding binding([](py::module_& module) { module.def("gated_norm", &gated_norm); });
 
-}  // namespace
+}  // namespace gated_norm_binding

@@ -6,7 +6,7 @@
 #include "bindings/support/device.h"
 #include "bindings/support/tensor.h"
 
-namespace {
+namespace gdn_core_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
@@ -170,4 +170,4 @@ const Binding binding([](py::module_& module) {
   core.def("step", entry_point(&Call::step, kFloat16));
 });
 
-}  // namespace
+}  // namespace gdn_core_binding

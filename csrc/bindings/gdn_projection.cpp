@@ -5,7 +5,7 @@
 #include "bindings/support/norm.h"
 #include "bindings/support/weight.h"
 
-namespace {
+namespace gdn_projection_binding {
 
 SplitProjection split(const Weight& weight, const Tensor& below, const Tensor& above) {
   return {weight.packed(),
@@ -27,7 +27,7 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
     x.refuse("have at most " + std::to_string(kProjectionMaxTokens) + " rows");
   }
   const Weight qkvz(qkvz_capsules, "qkvz", x.size(1)), ba(ba_capsules, "ba", x.size(1));
-  if (ba.format() != "fp16" && ba.format() != qkvz.format()) {
+  if (ba.format().id != Format::fp16 && ba.format().id != qkvz.format().id) {
     throw py::value_error("ba must be fp16 or in the format of qkvz");
   }
   const Norm norm(norm_capsules, x);
@@ -45,7 +45,7 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
   const Device& device = Device::at(
       Tensor::common_device(norm.with(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, cleared.get()})))));
 
-  std::string kernel = "gdn_projection_" + qkvz.format() + "_" + ba.format();
+  std::string kernel = "gdn_projection_" + qkvz.format().name + "_" + ba.format().name;
   GdnProjectionArgs args{
       split(qkvz, qkv, z), split(ba, b, a), {}, ba.row_groups(), 0, tokens, x.data(),
       norm.fields(),       cleared.data()};
@@ -75,4 +75,4 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
 
 const Binding binding([](py::module_& module) { module.def("gdn_projection", &gdn_projection); });
 
-}  // namespace
+}  // namespace gdn_projection_binding

@@ -6,7 +6,7 @@
 #include "bindings/support/peer_memory.h"
 #include "common/tensor_core.h"
 
-namespace {
+namespace hc_binding {
 
 using OptionalCapsule = std::optional<py::capsule>;
 constexpr int64_t kAny = Tensor::kAnySize;
@@ -202,4 +202,4 @@ const Binding binding([](py::module_& module) {
   module.def_submodule("hc").def("combine", &combine).def("mix", &mix);
 });
 
-}  // namespace
+}  // namespace hc_binding

@@ -5,7 +5,7 @@
 #include "bindings/support/cache.h"
 #include "bindings/support/rope.h"
 
-namespace {
+namespace indexer_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
@@ -136,4 +136,4 @@ const Binding binding([](py::module_& module) {
   indexer.def("select", &select_spans);
 });
 
-}  // namespace
+}  // namespace indexer_binding

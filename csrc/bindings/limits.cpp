@@ -8,7 +8,7 @@
 #include "sm70/indexer.h"
 #include "sm70/moe.h"
 
-namespace {
+namespace limits_binding {
 
 const std::pair<const char*, int> kLimits[] = {
     {"unit_values", kUnitValues},
@@ -42,4 +42,4 @@ const Binding binding([](py::module_& module) {
   for (const auto& [name, value] : kLimits) limits.attr(name) = value;
 });
 
-}  // namespace
+}  // namespace limits_binding

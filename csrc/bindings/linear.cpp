@@ -3,7 +3,7 @@
 #include "bindings/support/norm.h"
 #include "bindings/support/weight.h"
 
-namespace {
+namespace linear_binding {
 
 void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& norm_capsules,
             const WeightCapsules& weight_capsules, bool swiglu, bool is_invariant,
@@ -21,13 +21,13 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
   const Device& device = Device::at(Tensor::common_device(norm.with(weight.with({&x, &out}))));
 
   if (tokens == 1 && !is_invariant) {
-    std::string kernel = "linear_gemv_" + weight.format() + weight.gemv_variant(bool(norm)) +
-                         (swiglu ? "_swiglu" : "");
+    const std::string variant =
+        weight.gemv_variant(bool(norm)) + std::string(swiglu ? "_swiglu" : "");
+    std::string kernel = "linear_gemv_" + weight.format().name + variant;
     const int threads = weight.gemv_threads();
     const int blocks =
         weight.gemv_blocks(device.resident_blocks(kernel, threads), bool(norm), parts);
-    const bool is_plain_fp8 = kernel == "linear_gemv_fp8" || kernel == "linear_gemv_fp8_block";
-    if (is_plain_fp8 && blocks == weight.row_groups()) kernel += "_one_row_group";
+    if (variant.empty() && blocks == weight.row_groups()) kernel += "_one_row_group";
     device.launch(kernel, {blocks}, threads, stream,
                   GemvArgs{weight.packed(), weight.share(blocks, parts), x.data(), norm.fields(),
                            out.data()});
@@ -35,7 +35,7 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
   }
   const MmaLaunch launch = MmaLaunch::of_linear(device, weight, tokens, is_invariant);
   // Tokens vary fastest, so the blocks that share weights run together and meet in L2.
-  device.launch("linear" + launch.suffix() + "_" + weight.format(),
+  device.launch("linear" + launch.suffix() + "_" + weight.format().name,
                 {ceil_div(tokens, launch.tokens), launch.row_blocks(weight.rows())}, launch.block(),
                 stream, MmaArgs{weight.packed(), x.data(), out.data(), tokens, swiglu});
 }
@@ -49,7 +49,7 @@ void dequantize(const WeightCapsules& weight_capsules, int columns,
   const Device& device = Device::at(Tensor::common_device(weight.with({&workspace})));
 
   const PackedWeight packed = weight.packed();
-  device.launch("linear_dequantize_" + weight.format(),
+  device.launch("linear_dequantize_" + weight.format().name,
                 {ceil_div(int64_t{2} * weight.row_groups() * packed.groups, kDequantizeThreads)},
                 kDequantizeThreads, stream, DequantizeArgs{packed, workspace.data()});
 }
@@ -59,4 +59,4 @@ const Binding binding([](py::module_& module) {
   module.def("dequantize", &dequantize);
 });
 
-}  // namespace
+}  // namespace linear_binding

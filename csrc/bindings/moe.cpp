@@ -7,7 +7,7 @@
 #include "bindings/support/weight.h"
 #include "common/units.h"
 
-namespace {
+namespace moe_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr int kMaxGridRows = 65535;
@@ -57,12 +57,7 @@ struct Shared {
   }
 
   SharedArgs args() const {
-    const std::string& name = down.format();
-    const Format format = name == "fp16"    ? Format::kFp16
-                          : name == "fp8"   ? Format::kFp8
-                          : name == "nvfp4" ? Format::kNvfp4
-                                            : Format::kFp8Block;
-    return {down.packed(), format, gate_up.data(), out.data(), width};
+    return {down.packed(), down.format().id, gate_up.data(), out.data(), width};
   }
 
   size_t inner_bytes() const { return down.packed().groups * kGroupSize * 2; }
@@ -142,7 +137,7 @@ void by_pairs(const py::capsule& x_capsule, const WeightCapsules& gate_up_capsul
   }
   const Device& device = Device::at(Tensor::common_device(tensors));
 
-  const std::string kernel = (fused ? "moe_fused_" : "moe_gate_up_") + gate_up.format();
+  const std::string kernel = (fused ? "moe_fused_" : "moe_gate_up_") + gate_up.format().name;
   const int row_groups = inner.size(1) / kRowGroupSize;
   const int blocks = std::clamp<int64_t>(device.resident_blocks(kernel, block) / rows,
                                          ceil_div(row_groups, kGemvMaxRowGroups / 2), row_groups);
@@ -153,8 +148,8 @@ void by_pairs(const py::capsule& x_capsule, const WeightCapsules& gate_up_capsul
   } else {
     device.launch(kernel, {blocks, rows}, block, stream, first);
   }
-  device.launch("moe_down_" + down.format(), {hidden / kRowGroupSize, tokens}, kDownThreads, stream,
-                second);
+  device.launch("moe_down_" + down.format().name, {hidden / kRowGroupSize, tokens}, kDownThreads,
+                stream, second);
 }
 
 void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules, bool swiglu,
@@ -170,7 +165,7 @@ void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules
   const StackedWeight stack = weight.stacked(experts, swiglu ? 2 * out.size(1) : out.size(1));
   const MmaLaunch launch = MmaLaunch::of_experts(stack.first, kGroupedTokens, kGroupedWarps);
   Device::at(Tensor::common_device(weight.with({&x, &starts, places.get(), &out})))
-      .launch("moe_grouped_" + weight.format(), {launch.row_blocks(stack.first.rows), experts},
+      .launch("moe_grouped_" + weight.format().name, {launch.row_blocks(stack.first.rows), experts},
               launch.block(), stream,
               GroupedArgs{stack, x.data(), static_cast<const int*>(starts.data()),
                           static_cast<const long long*>(places.data()), out.data(), rows, swiglu});
@@ -199,4 +194,4 @@ const Binding binding([](py::module_& module) {
   moe.def("combine", &combine);
 });
 
-}  // namespace
+}  // namespace moe_binding

@@ -3,7 +3,7 @@
 #include "bindings/support/device.h"
 #include "bindings/support/tensor.h"
 
-namespace {
+namespace read_floor_binding {
 
 void read_floor(const py::capsule& bytes_capsule, const py::capsule& checksum_capsule,
                 uintptr_t stream) {
@@ -19,4 +19,4 @@ void read_floor(const py::capsule& bytes_capsule, const py::capsule& checksum_ca
 
 const Binding binding([](py::module_& module) { module.def("read_floor", &read_floor); });
 
-}  // namespace
+}  // namespace read_floor_binding

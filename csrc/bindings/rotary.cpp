@@ -3,7 +3,7 @@
 #include "bindings/support/cache.h"
 #include "bindings/support/rope.h"
 
-namespace {
+namespace rotary_binding {
 
 constexpr int64_t kAny = Tensor::kAnySize;
 constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
@@ -112,4 +112,4 @@ const Binding binding([](py::module_& module) {
   rotary.def("fused", &fused);
 });
 
-}  // namespace
+}  // namespace rotary_binding

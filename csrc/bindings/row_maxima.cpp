@@ -4,7 +4,7 @@
 #include "bindings/support/tensor.h"
 #include "common/units.h"
 
-namespace {
+namespace row_maxima_binding {
 
 void row_maxima(const py::capsule& rows_capsule, const py::capsule& maxima_capsule,
                 uintptr_t stream) {
@@ -20,4 +20,4 @@ void row_maxima(const py::capsule& rows_capsule, const py::capsule& maxima_capsu
 
 const Binding binding([](py::module_& module) { module.def("row_maxima", &row_maxima); });
 
-}  // namespace
+}  // namespace row_maxima_binding

@@ -6,7 +6,7 @@
 #include "bindings/support/peer_memory.h"
 #include "common/units.h"
 
-namespace {
+namespace sum2_binding {
 
 void sum2(const py::capsule& a_capsule, const py::capsule& b_capsule,
           const py::capsule& out_capsule, const PeerMemory* peers, uintptr_t stream) {
@@ -29,4 +29,4 @@ void sum2(const py::capsule& a_capsule, const py::capsule& b_capsule,
 
 const Binding binding([](py::module_& module) { module.def("sum2", &sum2); });
 
-}  // namespace
+}  // namespace sum2_binding

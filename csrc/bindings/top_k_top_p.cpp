@@ -3,7 +3,7 @@
 #include "bindings/support/device.h"
 #include "bindings/support/tensor.h"
 
-namespace {
+namespace top_k_top_p_binding {
 
 void top_k_top_p(const py::capsule& logits_capsule, const std::optional<py::capsule>& k_capsule,
                  const std::optional<py::capsule>& p_capsule, uintptr_t stream) {
@@ -19,4 +19,4 @@ void top_k_top_p(const py::capsule& logits_capsule, const std::optional<py::caps
 
 const Binding binding([](py::module_& module) { module.def("top_k_top_p", &top_k_top_p); });
 
-}  // namespace
+}  // namespace top_k_top_p_binding

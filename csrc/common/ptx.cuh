@@ -40,6 +40,18 @@ __device__ __forceinline__ uint4 load_early(const uint4* address) {
   return value;
 }
 
+__device__ __forceinline__ unsigned load_early(const unsigned* address) {
+  unsigned value;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(address));
+  return value;
+}
+
+__device__ __forceinline__ unsigned short load_early(const unsigned short* address) {
+  unsigned short value;
+  asm volatile("ld.global.u16 %0, [%1];" : "=h"(value) : "l"(address));
+  return value;
+}
+
 __device__ __forceinline__ uint4 stream_early(const uint4* address) {
   uint4 value;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -72,6 +84,12 @@ __device__ __forceinline__ unsigned sign_extended_bytes(unsigned word, bool uppe
   return word;
 }
 
+// (bits & mask) | others. With two constants, the compiler would take two instructions.
+__device__ __forceinline__ unsigned masked_or(unsigned bits, unsigned mask, unsigned others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
+  return bits;
+}
+
 // The compiler would compute this anew in each turn of a loop, to save one register.
 __device__ __forceinline__ unsigned kept(unsigned value) {
   asm volatile("" : "+r"(value));
@@ -80,13 +98,17 @@ __device__ __forceinline__ unsigned kept(unsigned value) {
 
 // ptxas moves a load down to its use, to save registers. But arithmetic that takes in a word of
 // shared memory stays behind the loads before that read. So work on values that pass through use()
-// overlaps with those loads. The block needs some dynamic shared memory.
+// overlaps with those loads.
 class AfterLoads {
  public:
+  __device__ __forceinline__ AfterLoads(int any_size, const volatile void* any_shared_word) {
+    __syncwarp();
+    zero_ = *static_cast<const volatile unsigned*>(any_shared_word) & unsigned(any_size) >> 31;
+  }
+  // For a block that has dynamic shared memory.
   __device__ __forceinline__ explicit AfterLoads(int any_size) {
     extern __shared__ volatile unsigned any_word[];
-    __syncwarp();
-    zero_ = any_word[0] & unsigned(any_size) >> 31;
+    *this = AfterLoads(any_size, any_word);
   }
   __device__ __forceinline__ void use(unsigned& word) const { word |= zero_; }
   __device__ __forceinline__ void use(uint4& unit) const {

@@ -1,5 +1,5 @@
-// One type per weight format. Each holds a row group, 4 rows x 16 K values, and decodes it to FP16
-// pairs. Packing put the bits where masks and shifts turn them into FP16, short of a power of two:
+// The decoders of the floating-point formats. Packing put the bits where masks and shifts turn them
+// into FP16 pairs, short of a power of two:
 //
 //   weight = pair(row, i) * group_scale(row) * kUndo * row scale
 //          = scaled_pair(row, i) * block scale * kScaledUndo * row scale
@@ -7,8 +7,10 @@
 // scaled_pair does not round. So it leaves out a block scale, which is any FP32 number.
 #pragma once
 
+#include "common/decoder.cuh"
+#include "common/formats.h"
 #include "common/half_pairs.cuh"
-#include "common/packed_weight.h"
+#include "common/integers.cuh"
 #include "common/ptx.cuh"
 
 // E4M3 values 2 * index and 2 * index + 1 of a packed word, times 2^-8.
@@ -27,14 +29,10 @@ __device__ __forceinline__ unsigned decode_e2m1(unsigned word, int index) {
   return (word & 0x20072007u) * (4 + 512) & kSignAndMagnitude;
 }
 
-// 32 bits suffice, by the binding's size limit, and save the registers that 64 would spill.
-__device__ __forceinline__ unsigned unit_index(const PackedWeight& weight, unsigned line,
-                                               int group) {
-  return line * weight.groups + group;
-}
-
 struct Fp16RowGroup {
-  static constexpr bool kHasGroupScales = false, kHasBlockScale = false;
+  static constexpr int kCodeBits = 16, kGemvBlocks = 1, kNormedGemvBlocks = 2;
+  static constexpr Scaling kScaling = Scaling::kOperands;
+  static constexpr bool kHasGroupScales = false;
   static constexpr float kUndo = 1.0f, kScaledUndo = kUndo;
   HalfGroup rows[kRowGroupSize];
 
@@ -50,7 +48,9 @@ struct Fp16RowGroup {
 };
 
 struct Fp8RowGroup {
-  static constexpr bool kHasGroupScales = false, kHasBlockScale = false;
+  static constexpr int kCodeBits = 8, kGemvBlocks = 3, kNormedGemvBlocks = 3;
+  static constexpr Scaling kScaling = Scaling::kOperands;
+  static constexpr bool kHasGroupScales = false;
   static constexpr float kUndo = 1 << 8, kScaledUndo = kUndo;
   uint4 rows[kRowGroupSize];
 
@@ -68,20 +68,23 @@ struct Fp8RowGroup {
 };
 
 struct Fp8BlockRowGroup : Fp8RowGroup {
-  static constexpr bool kHasGroupScales = true, kHasBlockScale = true;
+  static constexpr int kNormedGemvBlocks = 2;
+  static constexpr Scaling kScaling = Scaling::kSumsByRowGroup;
+  static constexpr bool kHasGroupScales = true;
   float block_scale;
 
   __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
     Fp8RowGroup::load(weight, row_group, group);
-    const unsigned scales = (unsigned(weight.groups - 1) >> weight.scale_shift) + 1;
     block_scale = stream_early(static_cast<const float*>(weight.group_scales) +
-                               (row_group * scales + (unsigned(group) >> weight.scale_shift)));
+                               scale_index(weight, row_group, group));
   }
   __device__ __forceinline__ float group_scale(int) const { return block_scale; }
 };
 
 struct Nvfp4RowGroup {
-  static constexpr bool kHasGroupScales = true, kHasBlockScale = false;
+  static constexpr int kCodeBits = 4, kGemvBlocks = 3, kNormedGemvBlocks = 3;
+  static constexpr Scaling kScaling = Scaling::kOperands;
+  static constexpr bool kHasGroupScales = true;
   static constexpr float kUndo = 1 << (14 + 8), kScaledUndo = 1 << 7;
   uint4 row_pairs[kRowGroupSize / 2];
   unsigned scales;
@@ -107,3 +110,37 @@ struct Nvfp4RowGroup {
     return as_word(__hmul2(as_half2(pair(row, i)), scale));
   }
 };
+
+// A group of x for the FP32 cores. Times kUndo and the row scale, a call gives a row's product.
+template <class RowGroup>
+class Dot {
+ public:
+  __device__ __forceinline__ explicit Dot(const HalfGroup& x) {
+#pragma unroll
+    for (int i = 0; i < HalfGroup::kPairs; ++i) x_[i] = to_floats(x.pair(i));
+  }
+
+  __device__ __forceinline__ float operator()(const RowGroup& row_group, int row) const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < HalfGroup::kPairs; ++i) {
+      const float2 weights = to_floats(row_group.pair(row, i));
+      sum = fmaf(weights.y, x_[i].y, fmaf(weights.x, x_[i].x, sum));
+    }
+    if constexpr (RowGroup::kHasGroupScales) sum *= row_group.group_scale(row);
+    return sum;
+  }
+
+ private:
+  float2 x_[HalfGroup::kPairs];
+};
+
+template <int kBits>
+struct Dot<IntegerRowGroup<kBits>> : IntegerDot<kBits> {
+  using IntegerDot<kBits>::IntegerDot;
+};
+
+#define CHECK_DECODER(name, RowGroup, code_bits, ...) \
+  static_assert(RowGroup::kCodeBits == code_bits);
+FOR_EACH_FORMAT(CHECK_DECODER)
+#undef CHECK_DECODER

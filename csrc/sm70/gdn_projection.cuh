@@ -70,18 +70,23 @@ __device__ __forceinline__ void project_batch(const GdnProjectionArgs& args) {
   KERNEL(formats##_mma##tokens, mma_resident_threads<Qkvz>(tokens / kTileTokens), 1, \
          project_batch<Qkvz, Ba, tokens>)
 
-#define KERNELS(formats, Qkvz, Ba, blocks_of_1, normed_blocks)                                 \
-  KERNEL(formats, kGemvMaxThreads, blocks_of_1, project_one<Qkvz, Ba, PlainInput>)             \
-  KERNEL(formats##_long, kGemvMaxThreads, blocks_of_1, project_one<Qkvz, Ba, LongInput>)       \
-  KERNEL(formats##_normed, kGemvMaxThreads, normed_blocks, project_one<Qkvz, Ba, NormedInput>) \
-  BATCH_KERNEL(formats, Qkvz, Ba, 8)                                                           \
-  BATCH_KERNEL(formats, Qkvz, Ba, 16)                                                          \
+// Of an SM. Two weights of 8 bits leave no room for three blocks beside the norm.
+template <class Qkvz>
+constexpr int kBlocks = Qkvz::kGemvBlocks < 2 ? 2 : Qkvz::kGemvBlocks;
+template <class Qkvz, class Ba>
+constexpr int kNormedBlocks = Ba::kCodeBits == 8 ? 2 : Qkvz::kNormedGemvBlocks;
+
+#define KERNELS(formats, Qkvz, Ba)                                                         \
+  KERNEL(formats, kGemvMaxThreads, kBlocks<Qkvz>, project_one<Qkvz, Ba, PlainInput>)       \
+  KERNEL(formats##_long, kGemvMaxThreads, kBlocks<Qkvz>, project_one<Qkvz, Ba, LongInput>) \
+  KERNEL(formats##_normed, kGemvMaxThreads, (kNormedBlocks<Qkvz, Ba>),                     \
+         project_one<Qkvz, Ba, NormedInput>)                                               \
+  BATCH_KERNEL(formats, Qkvz, Ba, 8)                                                       \
+  BATCH_KERNEL(formats, Qkvz, Ba, 16)                                                      \
   BATCH_KERNEL(formats, Qkvz, Ba, 32)
 
-KERNELS(fp16_fp16, Fp16RowGroup, Fp16RowGroup, 2, 2)
-KERNELS(fp8_fp16, Fp8RowGroup, Fp16RowGroup, 3, 3)
-KERNELS(fp8_fp8, Fp8RowGroup, Fp8RowGroup, 3, 2)
-KERNELS(fp8_block_fp16, Fp8BlockRowGroup, Fp16RowGroup, 3, 2)
-KERNELS(fp8_block_fp8_block, Fp8BlockRowGroup, Fp8BlockRowGroup, 3, 2)
-KERNELS(nvfp4_fp16, Nvfp4RowGroup, Fp16RowGroup, 3, 3)
-KERNELS(nvfp4_nvfp4, Nvfp4RowGroup, Nvfp4RowGroup, 3, 3)
+#define WITH_FP16(format, RowGroup, ...) KERNELS(format##_fp16, RowGroup, Fp16RowGroup)
+#define WITH_ITSELF(format, RowGroup, ...) KERNELS(format##_##format, RowGroup, RowGroup)
+
+FOR_EACH_FORMAT(WITH_FP16)
+FOR_EACH_QUANTIZED_FORMAT(WITH_ITSELF)

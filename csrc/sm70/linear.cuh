@@ -29,23 +29,16 @@ __device__ __forceinline__ void batch(const MmaArgs& args) {
 }
 
 // The block counts cap the registers, so that an SM keeps over 16 KB of loads in flight.
-#define GEMV_KERNEL(name, RowGroup, parts, Input, blocks_per_sm)                                  \
-  extern "C" __global__ __launch_bounds__(kGemvMaxThreads,                                        \
-                                          blocks_per_sm) void linear_gemv_##name(GemvArgs args) { \
-    one_token<RowGroup, parts, Input>(args);                                                      \
+#define GEMV_KERNEL(name, RowGroup, parts, Input, blocks_per_sm)                         \
+  extern "C" __global__ __launch_bounds__(                                               \
+      kGemvMaxThreads, RowGroup::blocks_per_sm) void linear_gemv_##name(GemvArgs args) { \
+    one_token<RowGroup, parts, Input>(args);                                             \
   }
-
-#define GEMV_KERNELS(format, RowGroup, blocks_per_sm, normed_blocks)       \
-  GEMV_KERNEL(format, RowGroup, 1, PlainInput, blocks_per_sm)              \
-  GEMV_KERNEL(format##_long, RowGroup, 1, LongInput, blocks_per_sm)        \
-  GEMV_KERNEL(format##_long_swiglu, RowGroup, 2, LongInput, blocks_per_sm) \
-  GEMV_KERNEL(format##_normed, RowGroup, 1, NormedInput, normed_blocks)    \
-  GEMV_KERNEL(format##_swiglu, RowGroup, 2, PlainInput, blocks_per_sm)     \
-  GEMV_KERNEL(format##_normed_swiglu, RowGroup, 2, NormedInput, normed_blocks)
 
 #define ONE_ROW_GROUP_KERNEL(format, RowGroup)                                           \
   extern "C" __global__ __launch_bounds__(                                               \
-      kGemvMaxThreads, 3) void linear_gemv_##format##_one_row_group(GemvArgs args) {     \
+      kGemvMaxThreads,                                                                   \
+      RowGroup::kGemvBlocks) void linear_gemv_##format##_one_row_group(GemvArgs args) {  \
     gemv_one_row_group<RowGroup>(args.weight, PlainInput{args.x, args.norm}, blockIdx.x, \
                                  RowStore{args.out});                                    \
   }
@@ -56,30 +49,22 @@ __device__ __forceinline__ void batch(const MmaArgs& args) {
     batch<RowGroup, tokens>(args);                                                              \
   }
 
-#define MMA_KERNELS(format, RowGroup) \
-  MMA_KERNEL(format, RowGroup, 8)     \
-  MMA_KERNEL(format, RowGroup, 16)    \
-  MMA_KERNEL(format, RowGroup, 32)
-
 #define DEQUANTIZE_KERNEL(format, RowGroup)                                    \
   extern "C" __global__ void linear_dequantize_##format(DequantizeArgs args) { \
     dequantize<RowGroup>(args);                                                \
   }
 
-GEMV_KERNELS(fp16, Fp16RowGroup, 1, 2)
-GEMV_KERNELS(fp8, Fp8RowGroup, 3, 3)
-GEMV_KERNELS(fp8_block, Fp8BlockRowGroup, 3, 2)
-GEMV_KERNELS(nvfp4, Nvfp4RowGroup, 3, 3)
+#define KERNELS(format, RowGroup, ...)                                             \
+  GEMV_KERNEL(format, RowGroup, 1, PlainInput, kGemvBlocks)                        \
+  GEMV_KERNEL(format##_swiglu, RowGroup, 2, PlainInput, kGemvBlocks)               \
+  GEMV_KERNEL(format##_long, RowGroup, 1, LongInput, kGemvBlocks)                  \
+  GEMV_KERNEL(format##_long_swiglu, RowGroup, 2, LongInput, kGemvBlocks)           \
+  GEMV_KERNEL(format##_normed, RowGroup, 1, NormedInput, kNormedGemvBlocks)        \
+  GEMV_KERNEL(format##_normed_swiglu, RowGroup, 2, NormedInput, kNormedGemvBlocks) \
+  ONE_ROW_GROUP_KERNEL(format, RowGroup)                                           \
+  MMA_KERNEL(format, RowGroup, 8)                                                  \
+  MMA_KERNEL(format, RowGroup, 16)                                                 \
+  MMA_KERNEL(format, RowGroup, 32)                                                 \
+  DEQUANTIZE_KERNEL(format, RowGroup)
 
-ONE_ROW_GROUP_KERNEL(fp8, Fp8RowGroup)
-ONE_ROW_GROUP_KERNEL(fp8_block, Fp8BlockRowGroup)
-
-MMA_KERNELS(fp16, Fp16RowGroup)
-MMA_KERNELS(fp8, Fp8RowGroup)
-MMA_KERNELS(fp8_block, Fp8BlockRowGroup)
-MMA_KERNELS(nvfp4, Nvfp4RowGroup)
-
-DEQUANTIZE_KERNEL(fp16, Fp16RowGroup)
-DEQUANTIZE_KERNEL(fp8, Fp8RowGroup)
-DEQUANTIZE_KERNEL(fp8_block, Fp8BlockRowGroup)
-DEQUANTIZE_KERNEL(nvfp4, Nvfp4RowGroup)
+FOR_EACH_FORMAT(KERNELS)

@@ -33,26 +33,26 @@ extern "C" __global__ void moe_shared(SharedArgs args) {
 extern "C" __global__ void moe_route(RouteArgs args) { route(args); }
 extern "C" __global__ void moe_combine(CombineArgs args) { combine(args); }
 
-#define KERNELS(format, RowGroup, gate_up_blocks, grouped_blocks)                                 \
+template <class RowGroup>
+constexpr int kGateUpBlocks = RowGroup::kCodeBits == 4 ? 3 : 2;  // of an SM
+
+#define KERNELS(format, RowGroup, ...)                                                            \
   extern "C" __global__ __launch_bounds__(                                                        \
-      kGemvMaxThreads, gate_up_blocks) void moe_gate_up_##format(ExpertArgs args) {               \
+      kGemvMaxThreads, kGateUpBlocks<RowGroup>) void moe_gate_up_##format(ExpertArgs args) {      \
     gate_up<RowGroup>(args, blockIdx.y / args.choices, blockIdx.y,                                \
                       __ldg(args.chosen + blockIdx.y));                                           \
   }                                                                                               \
   extern "C" __global__ __launch_bounds__(                                                        \
       kGemvMaxThreads,                                                                            \
-      gate_up_blocks) void moe_fused_##format(const __grid_constant__ FusedArgs args) {           \
+      kGateUpBlocks<RowGroup>) void moe_fused_##format(const __grid_constant__ FusedArgs args) {  \
     fused<RowGroup>(args);                                                                        \
   }                                                                                               \
   extern "C" __global__ __launch_bounds__(kDownThreads) void moe_down_##format(ExpertArgs args) { \
     down<RowGroup>(args);                                                                         \
   }                                                                                               \
-  extern "C" __global__ __launch_bounds__(                                                        \
-      kGroupedWarps* kWarpSize, grouped_blocks) void moe_grouped_##format(GroupedArgs args) {     \
+  extern "C" __global__ __launch_bounds__(kGroupedWarps* kWarpSize,                               \
+                                          1) void moe_grouped_##format(GroupedArgs args) {        \
     grouped<RowGroup>(args);                                                                      \
   }
 
-KERNELS(fp16, Fp16RowGroup, 2, 1)
-KERNELS(fp8, Fp8RowGroup, 2, 1)
-KERNELS(fp8_block, Fp8BlockRowGroup, 2, 1)
-KERNELS(nvfp4, Nvfp4RowGroup, 3, 1)
+FOR_EACH_FORMAT(KERNELS)

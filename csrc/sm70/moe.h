@@ -1,6 +1,7 @@
 // Arguments and launch shapes of the mixture of experts, shared with its binding.
 #pragma once
 
+#include "common/formats.h"
 #include "sm70/linear.h"
 
 constexpr int kMaxExperts = 512, kMaxChosen = 32;
@@ -37,14 +38,12 @@ struct ExpertArgs {
   const void* openings;
 };
 
-// A block's shared expert need not have the format of its routed ones.
-enum class Format { kFp16, kFp8, kFp8Block, kNvfp4 };
 constexpr int kSharedLanes = 16;  // for each row group, along a K that is short
 constexpr int kSharedThreads = 256, kMaxSharedWidth = 16384;
 
 struct SharedArgs {
   PackedWeight down;
-  Format format;
+  Format format;        // which need not be that of the routed experts
   const void* gate_up;  // [token][gate or up][width]
   void* out;
   int width;

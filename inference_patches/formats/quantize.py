@@ -64,7 +64,7 @@ def quantize(weight: torch.Tensor, format: str) -> Stored:
 
 def pack(stored: Stored | Integers, in_place: bool = False) -> packed.PackedWeight:
     """What `quantize` made, or integers."""
-    if isinstance(stored, Integers):
+    if isinstance(stored, tuple):
         return packed.pack_integers(*stored, in_place)
     scheme = next(scheme for scheme in _SCHEMES if scheme.parts.keys() == stored.keys())
     size = scheme.matrix_shape(stored)

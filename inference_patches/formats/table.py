@@ -1,6 +1,8 @@
-"""The packed formats. A new one is a row here and in csrc/common/formats.h, and a decoder."""
+"""The packed formats, which csrc/common/formats.h defines. Their names stand here for mypy."""
 
 from typing import Literal, NamedTuple, get_args
+
+from inference_patches.runtime import native
 
 Format = Literal["fp16", "fp8", "fp8_block", "nvfp4", "int4", "int8"]
 FORMATS: tuple[Format, ...] = get_args(Format)
@@ -14,15 +16,5 @@ class Sizes(NamedTuple):
     group_size: int  # the inputs that share a scale, or 0 where each weight says
 
 
-_SIZES = {
-    "fp16": Sizes(16, 0, 0, 0),
-    "fp8": Sizes(8, 0, 0, 0),
-    "fp8_block": Sizes(8, 4, 0, 0),
-    "nvfp4": Sizes(4, 4, 0, 16),
-    "int4": Sizes(4, 8, 2, 0),
-    "int8": Sizes(8, 8, 4, 0),
-}
-
-
 def sizes(format: str) -> Sizes:
-    return _SIZES[format]
+    return Sizes(*native.bindings().formats[format])

@@ -67,7 +67,8 @@ def on_tensor_cores(x: torch.Tensor) -> bool:
 
 
 def native_weight(weight: PackedWeight) -> tuple[object, ...]:
-    return weight.format, weight.codes, weight.group_scales, weight.row_scales
+    scales = weight.group_scales, weight.row_scales
+    return weight.format, weight.codes, *scales, weight.group_size, weight.zeros
 
 
 def as_kernel_input(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:

@@ -94,14 +94,27 @@ def _reference(x: torch.Tensor, experts: Experts, routing: Routing) -> torch.Ten
     return (outputs * routing.weights[..., None]).sum(dim=1)
 
 
+def is_grouped(x: torch.Tensor, experts: Experts) -> bool:
+    """With act-order, each expert needs its own copy of x, which only grouping makes."""
+    return len(x) > MAX_UNGROUPED_TOKENS or any(stack.order is not None for stack in experts)
+
+
+def _in_order(rows: torch.Tensor, stack: PackedWeight, numbers: torch.Tensor) -> torch.Tensor:
+    """Each row with its columns as its expert's weight has them."""
+    if stack.order is None:
+        return rows
+    return rows.gather(1, stack.order[numbers % len(stack.order)].long())
+
+
 def _grouped(out: torch.Tensor, x: torch.Tensor, experts: Experts, routing: Routing) -> None:
     gate_up, down = map(linear.native_weight, experts)
     numbers, pairs = routing.chosen.flatten().sort()
     bounds = torch.arange(experts.number + 1, dtype=torch.int32, device=x.device)
     starts = torch.searchsorted(numbers, bounds, out_int32=True)
-    rows = x[pairs // routing.chosen.shape[1]]
+    rows = _in_order(x[pairs // routing.chosen.shape[1]], experts.gate_up, numbers)
     inner = x.new_empty(len(pairs), experts.down.columns)
     devices.launch("moe.grouped", x.device, rows, gate_up, True, starts, None, inner)
+    inner = _in_order(inner, experts.down, numbers)
     devices.launch("moe.grouped", x.device, inner, down, False, starts, pairs, rows)
     devices.launch("moe.combine", x.device, rows, routing.weights, out)
 
@@ -122,7 +135,7 @@ def mix_into(out: torch.Tensor, x: torch.Tensor, experts: Experts, routing: Rout
         raise ValueError(f"moe: {reason}")
     if not x.is_cuda:
         out.copy_(_reference(x, experts, routing))
-    elif len(x) > MAX_UNGROUPED_TOKENS:
+    elif is_grouped(x, experts):
         _grouped(out, x, experts, routing)
     else:
         launch_by_pairs(out, x, experts, routing)

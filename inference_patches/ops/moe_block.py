@@ -28,14 +28,15 @@ def prepare(device: torch.device) -> None:
     gdn_projection.prepare(device)
 
 
-def _is_small(gate_up: torch.Tensor) -> bool:
+def _is_small(gate_up: torch.Tensor, down: PackedWeight) -> bool:
     """Whether the shared expert runs on the FP32 cores, a token at a time as the routed ones do."""
     tokens, rows = gate_up.shape
-    return gate_up.is_cuda and tokens <= moe.MAX_UNGROUPED_TOKENS and rows <= 2 * _MAX_SHARED_WIDTH
+    fits = tokens <= moe.MAX_UNGROUPED_TOKENS and rows <= 2 * _MAX_SHARED_WIDTH
+    return gate_up.is_cuda and fits and down.order is None
 
 
 def _shared_output(gate_up: torch.Tensor, down: PackedWeight) -> torch.Tensor:
-    if not _is_small(gate_up):
+    if not _is_small(gate_up, down):
         return linear.linear(act_and_mul.activate(gate_up), down)
     out = gate_up.new_empty(len(gate_up), down.rows)
     devices.launch("moe.shared_expert", out.device, (gate_up, linear.native_weight(down), out))
@@ -56,7 +57,7 @@ def _mix(
     out, experts = x.new_empty(x.shape), moe.Experts(routed_gate_up, routed_down)
     if not len(x):
         return out
-    if fused and _is_small(gate_up):
+    if fused and _is_small(gate_up, down) and not moe.is_grouped(x, experts):
         shared = gate_up, linear.native_weight(down), x.new_empty(x.shape)
         routing = moe.allocate_routing(logits, choices)
         moe.launch_by_pairs(out, x, experts, routing, (logits, renormalizes, shared))

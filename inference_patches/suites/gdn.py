@@ -11,7 +11,12 @@ from inference_patches.ops import gated_norm, gdn_projection, read_floor
 from inference_patches.suites import baselines
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
-from inference_patches.suites.support.weights import exact_weight, random_activations, random_stored
+from inference_patches.suites.support.weights import (
+    exact_weight,
+    random_activations,
+    random_stored,
+    stored_bytes,
+)
 
 _HEAD, _EPS = 128, 1e-6
 # Hidden size, and a rank's key and value heads.
@@ -22,7 +27,8 @@ _RANKS = {
     "Flash-Next TP4": (2560, 4, 12),
     "small": (272, 1, 3),
 }
-_FORMATS = [(qkvz, ba) for qkvz in ("fp8", "fp8_block", "nvfp4") for ba in ("fp16", qkvz)]
+_QUANTIZED = "fp8", "fp8_block", "nvfp4", "int4", "int8"
+_FORMATS = [(qkvz, ba) for qkvz in _QUANTIZED for ba in ("fp16", qkvz)]
 _NORM_DRAWS = 200  # another order of summation would change only a rare value
 
 
@@ -94,7 +100,7 @@ def bench(device: torch.device) -> timing.Report:
     widths = _widths(key_heads, value_heads)
     qkvz = random_stored("fp8", sum(widths[:2]), hidden, device)
     ba = random_stored("fp16", sum(widths[2:]), hidden, device)
-    size = sum(tensor.nbytes for tensor in (*qkvz.values(), *ba.values()))
+    size = stored_bytes(qkvz) + stored_bytes(ba)
     x = random_activations(1, hidden, device)
 
     def project(route: Callable[..., object]) -> Callable[[], timing.Call]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inference_patches.formats.packed import PackedWeight, concatenate, pack_fp16
-from inference_patches.formats.quantize import pack
+from inference_patches.formats.quantize import Integers, pack
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import moe, moe_block, read_floor
 from inference_patches.suites.support import timing
@@ -19,9 +19,9 @@ _DISTINCT = 16  # experts that are made, and repeated to fill a layer
 _FOUR_ROUNDINGS = 3.5  # gate, up, their product, and in prefill each expert's output
 
 
-def _stored(device: torch.device) -> list[Stored]:
+def _stored(format: str, device: torch.device) -> list[Stored | Integers]:
     sizes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
-    return [random_stored("nvfp4", _DISTINCT * rows, columns, device) for rows, columns in sizes]
+    return [random_stored(format, _DISTINCT * rows, columns, device) for rows, columns in sizes]
 
 
 def _block(experts: moe.Experts, device: torch.device) -> moe_block.Block:
@@ -42,8 +42,12 @@ def verify(device: torch.device) -> Iterator[Check]:
     is_right = torch.equal(logits.gather(1, routing.chosen.long()), best)
     yield Check(f"the best {_CHOICES} of {_EXPERTS}", is_right, "by their logits")
     yield close_to_fp64("their weights", routing.weights.half(), best.double().softmax(1), 1.5)
+    for format in ("nvfp4", "int4 g32 zeros"):
+        yield from _check_experts(format, device)
 
-    stored = _stored(device)
+
+def _check_experts(format: str, device: torch.device) -> Iterator[Check]:
+    stored = _stored(format, device)
     experts = moe.Experts(*map(pack, stored))
     gate_up, down = (exact_weight(stack).unflatten(0, (_DISTINCT, -1)) for stack in stored)
     for tokens in (1, 8, moe.MAX_UNGROUPED_TOKENS + 1):
@@ -56,13 +60,13 @@ def verify(device: torch.device) -> Iterator[Check]:
         )
         inner = weights[..., None] * gates * gates.sigmoid() * ups
         exact = torch.einsum("tew,ehw->th", inner, down)
-        yield close_to_fp64(f"experts M={tokens}", out.result(), exact, _FOUR_ROUNDINGS)
+        yield close_to_fp64(f"{format} experts M={tokens}", out.result(), exact, _FOUR_ROUNDINGS)
 
     block = _block(experts, device)
     for tokens in (1, 4):
         x = random_activations(tokens, _HIDDEN, device)
         fused, unfused = (moe_block.run(x, block, is_fused) for is_fused in (True, False))
-        yield same_bits(f"the fused block M={tokens}", [fused], [unfused])
+        yield same_bits(f"the fused {format} block M={tokens}", [fused], [unfused])
 
 
 def _bytes(*weights: PackedWeight) -> int:
@@ -105,7 +109,7 @@ def _block_row(tokens: int, layer: moe.Experts, device: torch.device) -> dict[st
 def bench(device: torch.device) -> timing.Report:
     moe_block.prepare(device)
     repeats = _EXPERTS // _DISTINCT
-    layer = moe.Experts(*(concatenate([pack(s)] * repeats) for s in _stored(device)))
+    layer = moe.Experts(*(concatenate([pack(s)] * repeats) for s in _stored("nvfp4", device)))
     rows = [_row(tokens, layer, device) for tokens in (1, 4, 16, 2048)]
     logits = random_activations(1, _EXPERTS + 1, device)
     router = {"ours": lambda: partial(moe.route, logits, _CHOICES, True)}

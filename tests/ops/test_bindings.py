@@ -5,6 +5,7 @@ from operator import attrgetter
 import pytest
 import torch
 
+from inference_patches.formats import table
 from inference_patches.formats.quantize import pack
 from inference_patches.ops.linear import native_weight
 from inference_patches.runtime import devices, native
@@ -69,7 +70,12 @@ def gdn(inputs=3, value_size=128, longest=1):
     }
 
 
-FP8, NVFP4 = weight("fp8", 8), weight("nvfp4", 8)
+def changed(weight, **changes):
+    names = "format", "codes", "group_scales", "row_scales", "group_size", "zeros"
+    return {"weight": tuple((dict(zip(names, weight, strict=True)) | changes).values())}
+
+
+FP8, NVFP4, INT4 = weight("fp8", 8), weight("nvfp4", 8), weight("int4 g16 zeros", 8)
 VALID = {
     "linear": {
         **{"x": half(2, 32), "norm": None, "weight": NVFP4},
@@ -183,10 +189,17 @@ VALID = {
         ("linear", {"x": half(2, 40)}, "multiple of 16"),
         ("linear", {"x": half(2, 48)}, "weight codes must have shape"),
         ("linear", {"out": half(2, 7)}, r"out must have shape \[2, 8\]"),
-        ("linear", {"weight": ("int4", *FP8[1:])}, "unknown weight format"),
-        ("linear", {"weight": (*NVFP4[:2], None, NVFP4[3])}, "must have group scales"),
-        ("linear", {"weight": (*NVFP4[:2], NVFP4[2][:1], NVFP4[3])}, "group scales must have"),
-        ("linear", {"weight": (*FP8[:3], FP8[3].half())}, "row scales must have dtype float32"),
+        ("linear", changed(FP8, format="int3"), "unknown weight format"),
+        ("linear", changed(NVFP4, group_scales=None), "must have group scales"),
+        ("linear", changed(NVFP4, group_scales=NVFP4[2][:1]), "group scales must have"),
+        ("linear", changed(FP8, row_scales=FP8[3].half()), "row scales must have dtype float32"),
+        ("linear", changed(NVFP4, group_size=32), "nvfp4 has no groups of 32"),
+        ("linear", changed(NVFP4, zeros=INT4[5]), "no zero points in nvfp4"),
+        ("linear", changed(INT4), "must be on a CUDA device"),
+        *(("linear", changed(INT4, group_size=n), f"no groups of {n}") for n in (0, 8, 48, -16)),
+        ("linear", changed(INT4, group_size=32), r"group scales must have shape \[2, 8\]"),
+        ("linear", changed(INT4, zeros=INT4[5][:1]), r"zero points must have shape \[2, 4\]"),
+        ("linear", changed(INT4, format="int8"), "codes must have shape"),
         ("dequantize", {"workspace": half(255)}, "workspace must hold 256 values"),
         ("dequantize", {"workspace": half(256).float()}, "workspace must have dtype float16"),
         ("dequantize", {"columns": -16}, "multiple of 16"),
@@ -275,3 +288,7 @@ def test_refusal(entry_point, changes, message):
     arguments = devices._marshal(tuple((VALID[entry_point] | changes).values()))
     with pytest.raises(ValueError, match=message):
         attrgetter(entry_point)(native.bindings())(*arguments, 0)
+
+
+def test_python_names_every_format_of_the_table():
+    assert tuple(native.bindings().formats) == table.FORMATS

@@ -23,7 +23,8 @@ from tests.support.tensors import (
     slow_to_emulate,
 )
 
-FORMATS = pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4", "fp16"])
+QUANTIZED = ["fp8", "fp8_block", "nvfp4", "int4 g32 zeros", "int8 g64"]
+FORMATS = pytest.mark.parametrize("format", [*QUANTIZED, "fp16"])
 
 
 @pytest.mark.parametrize("width", [16, 272, 5120, 8192])
@@ -90,7 +91,7 @@ def test_one_token_is_one_launch_with_the_same_bits_on_many_inputs(device, monke
     assert format == "fp16" or launches == ["linear", "gdn_projection"] * len(inputs)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize("format", [*QUANTIZED, "int4 g64 act-order"])
 @pytest.mark.parametrize("tokens", [1, 5, 16, 17, 64, 65])
 @ON_KERNELS
 @slow_to_emulate(lambda format, tokens: tokens > 5 and format != "fp8")

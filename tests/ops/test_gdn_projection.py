@@ -17,7 +17,8 @@ from tests.support.tensors import (
 
 # Hidden size, and the widths of qkv, z and b.
 SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (48, 50, 50, 48)]
-FORMATS = [(qkvz, ba) for qkvz in ("fp8", "fp8_block", "nvfp4") for ba in ("fp16", qkvz)]
+QUANTIZED = ["fp8", "fp8_block", "nvfp4", "int4 g32 zeros", "int8 g64"]
+FORMATS = [(qkvz, ba) for qkvz in QUANTIZED for ba in ("fp16", qkvz)]
 FORMATS.append(("fp16", "fp16"))
 
 

@@ -7,7 +7,7 @@ from inference_patches.formats import schemes
 from inference_patches.formats.quantize import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
-from tests.oracles.weights import dense, random_stored, roundings
+from tests.oracles.weights import INTEGER_FORMATS, Integers, dense, random_stored, roundings
 from tests.support.tensors import (
     ON_GPUS,
     ON_KERNELS,
@@ -18,7 +18,7 @@ from tests.support.tensors import (
     slow_to_emulate,
 )
 
-FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16"]
+FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16", "int4 g32 zeros", "int8 g64"]
 # Round every dispatch threshold and tile edge.
 TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 32, 33, 64, 65, 192, 193]
 
@@ -72,8 +72,26 @@ def test_agrees_with_fp64(device, format, rows, columns):
         assert roundings(run(x, weight), x.cpu().double() @ exact.T) <= limit(tokens)
 
 
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+@pytest.mark.parametrize("columns", [128, 704])
+def test_integers_of_each_kind_agree_with_fp64(device, format, columns):
+    stored = random_stored(format, 70, columns, device)
+    weight, exact = pack(stored), dense(stored)
+    for tokens in sized(device, TOKENS, [1, 7, 9, 33, 193]):
+        x = activations(tokens, columns, device)
+        assert roundings(run(x, weight), x.cpu().double() @ exact.T) <= limit(tokens)
+
+
+@ON_KERNELS
+@pytest.mark.parametrize("format", FORMATS)
+def test_one_token_when_blocks_take_several_row_groups(device, format):
+    stored = random_stored(format, sized(device, 60001, 31001), 32, device)
+    x = activations(1, 32, device)
+    assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 1.5
+
+
 @ON_GPUS
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4 g128"])
 @pytest.mark.parametrize(
     ("rows", "columns"), [(4120, 5120), (5120, 1536), (5122, 8704), (16390, 5120), (300001, 64)]
 )
@@ -89,7 +107,8 @@ def test_layers_that_fill_the_card(device, format, rows, columns):
 def test_an_admitted_call_never_raises(device, data):
     format = data.draw(st.sampled_from(FORMATS))
     rows, columns = data.draw(st.integers(1, 70)), data.draw(st.integers(1, 40))
-    columns *= 16 if format == "nvfp4" else data.draw(st.sampled_from([1, 8, 16]))
+    multiples = {"nvfp4": [16], "int4": [2, 8, 16]}.get(format.split()[0], [1, 8, 16])
+    columns *= data.draw(st.sampled_from(multiples))
     leading = data.draw(st.lists(st.integers(0, 9), max_size=3))
     offset, step = data.draw(st.integers(0, 8)), data.draw(st.integers(1, 2))
     stored = random_stored(format, rows, columns, device)
@@ -132,6 +151,33 @@ def test_every_code_and_scale_is_exact(device, format, tokens):
     one_hot = torch.eye(16, dtype=torch.half, device=device).repeat(13, 1)
     out = torch.cat([run(x, weight) for x in one_hot.split(tokens)])
     assert torch.equal(out.cpu().double(), dense(stored).T.repeat(13, 1))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 208])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_integer_is_exact_in_every_place(device, bits, tokens):
+    """Each code meets each place of a word, and each zero point each row of a row group."""
+    rows = torch.arange(2**bits + 3)[:, None].repeat(4, 1)
+    codes, zeros = (rows + torch.arange(16)) % 2**bits, (rows * 7 % 2**bits).byte()
+    codes = (codes[:, 0::2] + 16 * codes[:, 1::2] if bits == 4 else codes).byte()
+    scales = (-2.0) ** (rows % 9 - 8)
+    stored = Integers(bits, *(t.to(device) for t in (codes, scales, zeros)), 16, None)
+    one_hot = torch.eye(16, dtype=torch.half, device=device).repeat(max(1, tokens // 16), 1)
+    out = torch.cat([run(x, pack(stored)) for x in one_hot.split(tokens)])
+    assert torch.equal(out.cpu().double(), dense(stored).T.repeat(len(out) // 16, 1))
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("format", ["int4 g32 zeros", "int8 g32"])
+@pytest.mark.parametrize(("size_of_x", "size_of_scales"), [(65504, 2**-30), (2**-21, 2**20)])
+def test_integers_take_inputs_and_scales_at_the_ends_of_fp16(
+    device, format, tokens, size_of_x, size_of_scales
+):
+    stored = random_stored(format, 64, 256, device)
+    stored = stored._replace(scales=stored.scales.bfloat16() * size_of_scales * 256)
+    x = (torch.rand(tokens, 256) * size_of_x).half().to(device)
+    x[:, :16] = size_of_x
+    assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 1.5
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -51,6 +51,9 @@ def test_a_row_of_nan_that_pads_a_graph_still_names_real_experts(device):
         ("nvfp4", 512, 10, 48, 16),
         ("nvfp4", 4, 4, 256, 640),
         *((format, 5, 2, 384, 128) for format in ("fp16", "fp8", "fp8_block")),
+        ("int4 g128", 5, 2, 384, 128),
+        ("int4 g32 zeros act-order", 5, 2, 128, 64),
+        ("int8 g32 zeros", 5, 2, 128, 48),
     ],
 )
 @slow_to_emulate(lambda hidden, tokens: hidden == 2560 or tokens not in (5, 65))
@@ -77,7 +80,7 @@ def test_agrees_with_fp64(device, format, count, choices, hidden, width, tokens)
         inner = (slope * up) ** 2 * rounding_variance(gate) + silu**2 * rounding_variance(up)
         output = (silu * up) @ down[expert].T
         own = (inner + rounding_variance(silu * up)) @ down[expert].T ** 2
-        if x.is_cuda and tokens > moe.MAX_UNGROUPED_TOKENS:
+        if x.is_cuda and moe.is_grouped(x[:tokens], experts):
             own += rounding_variance(output)
         exact += weights * output
         variance += weights**2 * own

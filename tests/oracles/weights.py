@@ -1,10 +1,11 @@
 """Stored weights in FP64, from the formats' definitions."""
 
 import re
+from collections import namedtuple
 
 import torch
 
-from inference_patches.formats.quantize import Integers
+Integers = namedtuple("Integers", "bits codes scales zeros group_size group_index")
 
 # Between them, every width, group size and option.
 INTEGER_FORMATS = [

@@ -11,56 +11,52 @@
 
 namespace {
 
-constexpr int kSmCountAttribute = 16;      // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-constexpr int kMajorAttribute = 75;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-constexpr int kMinorAttribute = 76;        // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-constexpr unsigned kEnablePeerAccess = 1;  // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-
-template <class... Args>
-auto driver_function(const char* name) {
+void* driver_function(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   void* const address = library ? dlsym(library, name) : nullptr;
   if (!address) throw std::runtime_error(std::string("no NVIDIA driver provides ") + name);
-  return reinterpret_cast<int (*)(Args...)>(address);
+  return address;
 }
 
-void check(int status, const char* name) {
-  if (status == 0) return;
+// Looked up once per call site. cuda.h's macros add a name's version, as in cuMemAlloc_v2.
+#define FIND(function)                                                         \
+  [] {                                                                         \
+    static void* const address = driver_function(PYBIND11_TOSTRING(function)); \
+    return reinterpret_cast<decltype(&function)>(address);                     \
+  }()
+
+void check(CUresult status, const char* name) {
+  if (status == CUDA_SUCCESS) return;
   const char* text = nullptr;
-  driver_function<int, const char**>("cuGetErrorString")(status, &text);
+  FIND(cuGetErrorString)(status, &text);
   throw std::runtime_error(std::string(name) + " failed: " + (text ? text : "unknown error"));
 }
 
-// Calls a driver function, looked up once per call site. Arguments must have its exact types.
-#define DRIVER(name, ...)                                              \
-  [](auto... args) {                                                   \
-    static const auto call = driver_function<decltype(args)...>(name); \
-    check(call(args...), name);                                        \
-  }(__VA_ARGS__)
+#define DRIVER(function, ...) check(FIND(function)(__VA_ARGS__), #function)
 
 // The calling thread may have another device's context current, or none.
 class CurrentContext {
  public:
-  explicit CurrentContext(void* context) { DRIVER("cuCtxPushCurrent_v2", context); }
+  explicit CurrentContext(CUcontext context) { DRIVER(cuCtxPushCurrent, context); }
   ~CurrentContext() {
-    static const auto pop = driver_function<void**>("cuCtxPopCurrent_v2");
-    void* popped;
-    pop(&popped);
+    CUcontext popped;
+    FIND(cuCtxPopCurrent)(&popped);
   }
 };
 
 // Ignores failure: at exit the driver may be gone already, and the memory with it.
-auto releaser(const char* name, void* context) {
-  return [release = driver_function<void*>(name), context](void* address) {
+template <class Address>
+auto releaser(CUresult (*release)(Address), CUcontext context) {
+  return [release, context](void* address) {
     try {
       const CurrentContext current(context);
-      release(address);
+      release(reinterpret_cast<Address>(address));
     } catch (const std::runtime_error&) {
     }
   };
 }
 
-const Binding binding([](py::module_& module) {
+const Binding device_binding([](py::module_& module) {
   module.def("capability", [](int device) {
     return std::pair(Device::at(device).capability_major(), Device::at(device).capability_minor());
   });
@@ -82,75 +78,78 @@ Device& Device::at(int index) {
 }
 
 Device::Device(int index) {
-  int handle;
-  DRIVER("cuInit", 0u);
-  DRIVER("cuDeviceGet", &handle, index);
-  DRIVER("cuDevicePrimaryCtxRetain", &context_, handle);
-  DRIVER("cuDeviceGetAttribute", &sm_count_, kSmCountAttribute, handle);
-  DRIVER("cuDeviceGetAttribute", &capability_major_, kMajorAttribute, handle);
-  DRIVER("cuDeviceGetAttribute", &capability_minor_, kMinorAttribute, handle);
+  CUdevice handle;
+  DRIVER(cuInit, 0);
+  DRIVER(cuDeviceGet, &handle, index);
+  DRIVER(cuDevicePrimaryCtxRetain, &context_, handle);
+  DRIVER(cuDeviceGetAttribute, &sm_count_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle);
+  DRIVER(cuDeviceGetAttribute, &capability_major_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+         handle);
+  DRIVER(cuDeviceGetAttribute, &capability_minor_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+         handle);
 }
 
 std::shared_ptr<void> Device::allocate(size_t bytes) const {
   const CurrentContext current(context_);
-  void* address;
-  DRIVER("cuMemAlloc_v2", &address, bytes);
-  return {address, releaser("cuMemFree_v2", context_)};
+  CUdeviceptr address;
+  DRIVER(cuMemAlloc, &address, bytes);
+  return {reinterpret_cast<void*>(address), releaser(FIND(cuMemFree), context_)};
 }
 
-IpcHandle Device::share(void* allocation) const {
+CUipcMemHandle Device::share(void* allocation) const {
   const CurrentContext current(context_);
-  IpcHandle handle;
-  DRIVER("cuIpcGetMemHandle", &handle, allocation);
+  CUipcMemHandle handle;
+  DRIVER(cuIpcGetMemHandle, &handle, reinterpret_cast<CUdeviceptr>(allocation));
   return handle;
 }
 
-std::shared_ptr<void> Device::map(const IpcHandle& handle) const {
+std::shared_ptr<void> Device::map(const CUipcMemHandle& handle) const {
   const CurrentContext current(context_);
-  void* address;
-  DRIVER("cuIpcOpenMemHandle_v2", &address, handle, kEnablePeerAccess);
-  return {address, releaser("cuIpcCloseMemHandle", context_)};
+  CUdeviceptr address;
+  DRIVER(cuIpcOpenMemHandle, &address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  return {reinterpret_cast<void*>(address), releaser(FIND(cuIpcCloseMemHandle), context_)};
 }
 
 std::shared_ptr<void> Device::pin(int file, size_t bytes) const {
-  constexpr unsigned kForKernels = 3;  // CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
   void* const address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (address == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
   const std::shared_ptr<void> mapping(address, [bytes](void* start) { munmap(start, bytes); });
   const CurrentContext current(context_);
-  DRIVER("cuMemHostRegister_v2", address, bytes, kForKernels);
+  DRIVER(cuMemHostRegister, address, bytes,
+         CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
   const std::shared_ptr<void> registered(
-      address,
-      [mapping, unpin = releaser("cuMemHostUnregister", context_)](void* start) { unpin(start); });
+      address, [mapping, unpin = releaser(FIND(cuMemHostUnregister), context_)](void* start) {
+        unpin(start);
+      });
   if (pinned(address) != address) throw std::runtime_error("kernels see host memory elsewhere");
   return registered;
 }
 
 void* Device::pinned(void* host_address) const {
   const CurrentContext current(context_);
-  void* address;
-  DRIVER("cuMemHostGetDevicePointer_v2", &address, host_address, 0u);
-  return address;
+  CUdeviceptr address;
+  DRIVER(cuMemHostGetDevicePointer, &address, host_address, 0);
+  return reinterpret_cast<void*>(address);
 }
 
 void Device::load(const std::string& file, const std::vector<std::string>& kernels) {
   const CurrentContext current(context_);
-  void*& module = modules_[file];
-  if (!module) DRIVER("cuModuleLoad", &module, file.c_str());
+  CUmodule& module = modules_[file];
+  if (!module) DRIVER(cuModuleLoad, &module, file.c_str());
   for (const std::string& kernel : kernels) {
-    void* function;
-    DRIVER("cuModuleGetFunction", &function, module, kernel.c_str());
+    CUfunction function;
+    DRIVER(cuModuleGetFunction, &function, module, kernel.c_str());
     functions_[kernel] = function;
   }
 }
 
-void* Device::function(const std::string& kernel, size_t shared_bytes) const {
+CUfunction Device::function(const std::string& kernel, size_t shared_bytes) const {
   const auto found = functions_.find(kernel);
   if (found == functions_.end()) throw std::runtime_error("kernel " + kernel + " is not loaded");
   constexpr size_t kSharedBytesUnasked = 48 << 10;
-  constexpr int kSharedAttribute = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
   if (shared_bytes > kSharedBytesUnasked) {
-    DRIVER("cuFuncSetAttribute", found->second, kSharedAttribute, int(shared_bytes));
+    DRIVER(cuFuncSetAttribute, found->second, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+           int(shared_bytes));
   }
   return found->second;
 }
@@ -158,52 +157,44 @@ void* Device::function(const std::string& kernel, size_t shared_bytes) const {
 int Device::resident_blocks(const std::string& kernel, Block block) const {
   const CurrentContext current(context_);
   int per_sm;
-  DRIVER("cuOccupancyMaxActiveBlocksPerMultiprocessor", &per_sm,
-         function(kernel, block.shared_bytes), int(block.x * block.y * block.z),
-         block.shared_bytes);
+  DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, &per_sm, function(kernel, block.shared_bytes),
+         int(block.x * block.y * block.z), block.shared_bytes);
   return per_sm * sm_count();
 }
 
 int Device::max_threads(const std::string& kernel) const {
-  constexpr int kMaxThreadsAttribute = 0;  // CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
   const CurrentContext current(context_);
   int threads;
-  DRIVER("cuFuncGetAttribute", &threads, kMaxThreadsAttribute, function(kernel));
+  DRIVER(cuFuncGetAttribute, &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function(kernel));
   return threads;
 }
 
 void Device::launch_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                          void* args) const {
   const CurrentContext current(context_);
-  void** const no_extras = nullptr;
-  DRIVER("cuLaunchKernel", function(kernel, block.shared_bytes), unsigned(grid.x), unsigned(grid.y),
-         1u, block.x, block.y, block.z, unsigned(block.shared_bytes),
-         reinterpret_cast<void*>(stream), &args, no_extras);
+  DRIVER(cuLaunchKernel, function(kernel, block.shared_bytes), grid.x, grid.y, 1, block.x, block.y,
+         block.z, block.shared_bytes, reinterpret_cast<CUstream>(stream), &args, nullptr);
 }
 
 void Device::launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                                void* args) const {
-  constexpr int kPtxVersionAttribute = 5;  // CU_FUNC_ATTRIBUTE_PTX_VERSION
   const CurrentContext current(context_);
   int architecture;
-  DRIVER("cuFuncGetAttribute", &architecture, kPtxVersionAttribute, function(kernel));
+  DRIVER(cuFuncGetAttribute, &architecture, CU_FUNC_ATTRIBUTE_PTX_VERSION, function(kernel));
   if (architecture < 90) return launch_with(kernel, grid, block, stream, args);
 
-  struct {       // CUlaunchAttribute
-    int id = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    alignas(8) int value[16] = {1};
-  } early;
-  struct {  // CUlaunchConfig
-    unsigned grid[3], block[3], shared_bytes;
-    uintptr_t stream;
-    void* attributes;
-    unsigned attribute_count;
-  } config{{unsigned(grid.x), unsigned(grid.y), 1},
-           {block.x, block.y, block.z},
-           unsigned(block.shared_bytes),
-           stream,
-           &early,
-           1};
-  void** const no_extras = nullptr;
-  DRIVER("cuLaunchKernelEx", &config, function(kernel), &args, no_extras);
+  CUlaunchAttribute early{};
+  early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{unsigned(grid.x),
+                              unsigned(grid.y),
+                              1,
+                              block.x,
+                              block.y,
+                              block.z,
+                              unsigned(block.shared_bytes),
+                              reinterpret_cast<CUstream>(stream),
+                              &early,
+                              1};
+  DRIVER(cuLaunchKernelEx, &config, function(kernel), &args, nullptr);
 }

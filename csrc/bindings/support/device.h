@@ -2,6 +2,8 @@
 // imports, and refuses bad arguments, on a machine that has none.
 #pragma once
 
+#include <cuda.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <memory>
@@ -20,10 +22,6 @@ struct Block {
   size_t shared_bytes;  // beyond those that the kernel declares
 };
 
-struct IpcHandle {
-  char bytes[64];
-};
-
 class Device {
  public:
   static Device& at(int index);
@@ -36,8 +34,8 @@ class Device {
 
   // Straight from the driver: torch's expandable segments cannot be shared through IPC.
   std::shared_ptr<void> allocate(size_t bytes) const;
-  IpcHandle share(void* allocation) const;
-  std::shared_ptr<void> map(const IpcHandle& handle) const;
+  CUipcMemHandle share(void* allocation) const;
+  std::shared_ptr<void> map(const CUipcMemHandle& handle) const;
   // Maps a file that is held in memory, and pins it at one address for the host and for kernels.
   std::shared_ptr<void> pin(int file, size_t bytes) const;
   // Where kernels reach this address of pinned host memory. Fails for any other memory.
@@ -65,13 +63,14 @@ class Device {
 
  private:
   explicit Device(int index);
-  void* function(const std::string& kernel, size_t shared_bytes = 0) const;
+  CUfunction function(const std::string& kernel, size_t shared_bytes = 0) const;
   void launch_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                    void* args) const;
   void launch_early_with(const std::string& kernel, Grid grid, Block block, uintptr_t stream,
                          void* args) const;
 
-  void* context_;
+  CUcontext context_;
   int sm_count_, sm_limit_ = INT32_MAX, capability_major_, capability_minor_;
-  std::unordered_map<std::string, void*> modules_, functions_;
+  std::unordered_map<std::string, CUmodule> modules_;
+  std::unordered_map<std::string, CUfunction> functions_;
 };

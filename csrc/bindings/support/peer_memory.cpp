@@ -96,12 +96,12 @@ void PeerMemory::define(py::module_& module) {
            })
       .def("handle",
            [](const PeerMemory& self) {
-             const IpcHandle handle = Device::at(self.device_).share(self.region(self.rank_));
-             return py::bytes(handle.bytes, sizeof(handle));
+             const CUipcMemHandle handle = Device::at(self.device_).share(self.region(self.rank_));
+             return py::bytes(handle.reserved, sizeof(handle));
            })
       .def("map",
            [](PeerMemory& self, int peer, const std::string& bytes) {
-             IpcHandle handle;
+             CUipcMemHandle handle;
              if (bytes.size() != sizeof(handle)) throw py::value_error("handle must be 64 bytes");
              std::memcpy(&handle, bytes.data(), sizeof(handle));
              self.connect(peer, Device::at(self.device_).map(handle));
@@ -126,4 +126,4 @@ void PeerMemory::define(py::module_& module) {
       });
 }
 
-static const Binding binding(&PeerMemory::define);
+static const Binding peer_memory_binding(&PeerMemory::define);

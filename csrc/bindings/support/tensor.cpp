@@ -2,20 +2,7 @@
 
 #include <cstring>
 
-// DLPack's DLTensor, a stable C ABI.
-struct Tensor::Fields {
-  char* data;
-  int32_t device_type, device_index;
-  int32_t axes;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
 namespace {
-
-constexpr int32_t kCudaDevice = 2;
 
 template <class Sizes>
 std::string describe(const Sizes& sizes) {
@@ -29,12 +16,13 @@ std::string describe(const Sizes& sizes) {
 }  // namespace
 
 Tensor::Tensor(const py::capsule& capsule, std::string name)
-    : fields_(capsule.get_pointer<Fields>()), name_(std::move(name)) {
+    : fields_(capsule.get_pointer<DLTensor>()), name_(std::move(name)) {
   if (!capsule.name() || std::strcmp(capsule.name(), "dltensor")) refuse("be a DLPack capsule");
 }
 
 bool Tensor::has(DType dtype) const {
-  return fields_->code == dtype.code && fields_->bits == dtype.bits && fields_->lanes == 1;
+  const DLDataType own = fields_->dtype;
+  return own.code == dtype.code && own.bits == dtype.bits && own.lanes == 1;
 }
 
 DType Tensor::dtype_among(const py::capsule& capsule, const std::string& name,
@@ -53,18 +41,18 @@ Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
     : Tensor(capsule, std::move(name)) {
   if (!has(dtype)) refuse(std::string("have dtype ") + dtype.name);
 
-  bool fits = fields_->axes == int(shape.size());
-  for (int axis = 0; fits && axis < fields_->axes; ++axis) {
+  bool fits = fields_->ndim == int(shape.size());
+  for (int axis = 0; fits && axis < fields_->ndim; ++axis) {
     const int64_t wanted = shape.begin()[axis];
     fits = wanted == kAnySize ? size(axis) > 0 && size(axis) <= INT32_MAX : size(axis) == wanted;
   }
   if (!fits) {
     refuse("have shape " + describe(shape) + ", not " +
-           describe(std::vector(fields_->shape, fields_->shape + fields_->axes)));
+           describe(std::vector(fields_->shape, fields_->shape + fields_->ndim)));
   }
 
   int64_t stride = 1;
-  for (int axis = fields_->axes - 1; axis >= 0; stride *= size(axis--)) {
+  for (int axis = fields_->ndim - 1; axis >= 0; stride *= size(axis--)) {
     first_stride_ = fields_->strides && size(axis) > 1 ? fields_->strides[axis] : stride;
     if (first_stride_ != stride && (axis > 0 || layout == Layout::kContiguous))
       refuse("be contiguous");
@@ -77,18 +65,18 @@ Tensor::Tensor(const py::capsule& capsule, std::string name, DType dtype,
 
 int64_t Tensor::size(int axis) const { return fields_->shape[axis]; }
 
-void* Tensor::data() const { return fields_->data + fields_->byte_offset; }
+void* Tensor::data() const { return static_cast<char*>(fields_->data) + fields_->byte_offset; }
 
 int Tensor::common_device(const std::vector<const Tensor*>& tensors) {
   const Tensor& first = *tensors.front();
   for (const Tensor* tensor : tensors) {
     if (!tensor) continue;
-    if (tensor->fields_->device_type != kCudaDevice) tensor->refuse("be on a CUDA device");
-    if (tensor->fields_->device_index != first.fields_->device_index) {
+    if (tensor->fields_->device.device_type != kDLCUDA) tensor->refuse("be on a CUDA device");
+    if (tensor->fields_->device.device_id != first.fields_->device.device_id) {
       tensor->refuse("be on the same device as " + first.name_);
     }
   }
-  return first.fields_->device_index;
+  return first.fields_->device.device_id;
 }
 
 void Tensor::refuse(const std::string& requirement) const {

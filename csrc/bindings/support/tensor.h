@@ -1,6 +1,8 @@
 // A tensor argument, read from a DLPack capsule. Each check raises ValueError with its name.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <cstdint>
 #include <deque>
 #include <initializer_list>
@@ -10,13 +12,15 @@
 #include "bindings/support/binding.h"
 
 struct DType {
-  uint8_t code, bits;  // as DLPack numbers them
+  DLDataTypeCode code;
+  uint8_t bits;
   const char* name;
 };
 
-constexpr DType kUint8{1, 8, "uint8"}, kInt32{0, 32, "int32"}, kInt64{0, 64, "int64"};
-constexpr DType kFloat16{2, 16, "float16"}, kFloat32{2, 32, "float32"};
-constexpr DType kBfloat16{4, 16, "bfloat16"};
+constexpr DType kUint8{kDLUInt, 8, "uint8"};
+constexpr DType kInt32{kDLInt, 32, "int32"}, kInt64{kDLInt, 64, "int64"};
+constexpr DType kFloat16{kDLFloat, 16, "float16"}, kFloat32{kDLFloat, 32, "float32"};
+constexpr DType kBfloat16{kDLBfloat, 16, "bfloat16"};
 
 class Tensor {
  public:
@@ -43,12 +47,10 @@ class Tensor {
   [[noreturn]] void refuse(const std::string& requirement) const;
 
  private:
-  struct Fields;
-
   Tensor(const py::capsule& capsule, std::string name);
   bool has(DType dtype) const;
 
-  const Fields* fields_;
+  const DLTensor* fields_;
   std::string name_;
   int64_t first_stride_ = 0;
 };

@@ -4,55 +4,56 @@
 
 namespace {
 
-int bytes_per_row_group(const std::string& format) {
-  if (format == "fp16") return 128;
-  if (format == "fp8" || format == "fp8_block") return 64;
-  if (format == "nvfp4") return 32;
-  throw py::value_error("unknown weight format " + format);
-}
-
-int64_t scale_bytes_per_line(const std::string& format, int groups, int scale_shift) {
-  if (format == "fp8_block") return ceil_div(groups, 1 << scale_shift) * sizeof(float);
-  return format == "nvfp4" ? int64_t{groups} * kRowGroupSize : 0;
-}
-
 int whole_groups(int64_t columns) {
   if (columns <= 0 || columns % kGroupSize)
     throw py::value_error("K must be a positive multiple of 16");
   return columns / kGroupSize;
 }
 
+// Also requires the optional tensors to be those that the format has.
+int scale_shift_of(const WeightCapsules& capsules, const FormatRow& format,
+                   const std::string& name) {
+  if (std::get<2>(capsules).has_value() != (format.scale_bytes > 0)) {
+    throw py::value_error(name + " must have group scales if and only if its format has them");
+  }
+  if (std::get<5>(capsules) && !format.zero_bytes) {
+    throw py::value_error(name + " must have no zero points in " + format.name);
+  }
+  if (!format.scale_bytes) return 0;
+  const int64_t size = std::get<4>(capsules);
+  const bool is_power_of_two = size >= kGroupSize && size <= INT32_MAX && !(size & (size - 1));
+  if (!is_power_of_two || (format.group_size && size != format.group_size)) {
+    throw py::value_error(format.name + " has no groups of " + std::to_string(size));
+  }
+  return __builtin_ctz(size / kGroupSize);
+}
+
 }  // namespace
 
 Weight::Weight(const WeightCapsules& capsules, const std::string& name, int64_t columns)
-    : format_(std::get<0>(capsules)),
+    : format_(FormatRow::named(std::get<0>(capsules))),
       groups_(whole_groups(columns)),
+      scale_shift_(scale_shift_of(capsules, format_, name)),
       row_scales_(std::get<3>(capsules), name + " row scales", kFloat32, {Tensor::kAnySize}, 4),
       codes_(std::get<1>(capsules), name + " codes", kUint8,
-             {row_groups(), int64_t{groups_} * bytes_per_row_group(format_)}) {
-  const std::optional<py::capsule>& scales = std::get<2>(capsules);
-  if (scales.has_value() != (scale_bytes_per_line(format_, groups_, kBlockShift) > 0)) {
-    throw py::value_error(name + " must have group scales if and only if its format has them");
-  }
-  if (scales) {
-    group_scales_ =
-        Tensor(*scales, name + " group scales", kUint8, {row_groups(), Tensor::kAnySize}, 4);
-    const int64_t bytes = group_scales_->size(1);
-    if (bytes == scale_bytes_per_line(format_, groups_, 0)) scale_shift_ = 0;
-    if (bytes != scale_bytes_per_line(format_, groups_, scale_shift_)) {
-      group_scales_->refuse("have shape [row_groups, the bytes of a row_group's scales]");
-    }
-  }
+             {row_groups(), columns * kRowGroupSize * format_.code_bits / 8}),
+      group_scales_(std::get<2>(capsules), name + " group scales", kUint8,
+                    {row_groups(), scale_groups() * format_.scale_bytes}, format_.scale_bytes),
+      zeros_(std::get<5>(capsules), name + " zero points", kUint8,
+             {row_groups(), scale_groups() * format_.zero_bytes}, format_.zero_bytes) {
   if (int64_t{row_groups()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
 }
 
 PackedWeight Weight::packed() const {
   return {codes_.data(),
-          group_scales_ ? group_scales_->data() : nullptr,
+          group_scales_.data(),
+          zeros_.get() ? zeros_.data() : row_scales_.data(),
           static_cast<const float*>(row_scales_.data()),
           rows(),
           groups_,
-          scale_shift_};
+          scale_shift_,
+          int(scale_groups()),
+          zeros_.get() ? 0 : ~0u};
 }
 
 StackedWeight Weight::stacked(int experts, int64_t rows_of_each) const {
@@ -63,14 +64,15 @@ StackedWeight Weight::stacked(int experts, int64_t rows_of_each) const {
     row_scales_.refuse("be aligned to 16 bytes");
   PackedWeight first = packed();
   first.rows = rows_of_each;
-  const int64_t lines = rows_of_each / kRowGroupSize;
-  return {first, lines * codes_.size(1), group_scales_ ? lines * group_scales_->size(1) : 0,
-          experts};
+  const auto bytes_of_each = [&](const Tensor* lines) {
+    return lines ? rows_of_each / kRowGroupSize * lines->size(1) : 0;
+  };
+  return {first, bytes_of_each(&codes_), bytes_of_each(group_scales_.get()),
+          bytes_of_each(zeros_.get()), experts};
 }
 
 std::vector<const Tensor*> Weight::with(std::vector<const Tensor*> others) const {
-  others.insert(others.end(), {&codes_, &row_scales_});
-  if (group_scales_) others.push_back(&*group_scales_);
+  others.insert(others.end(), {&codes_, &row_scales_, group_scales_.get(), zeros_.get()});
   return others;
 }
 
@@ -85,8 +87,8 @@ int Weight::gemv_threads() const {
 
 int Weight::gemv_blocks(int resident_blocks, bool is_normed, int parts) const {
   const int shares = row_groups() / parts;
-  // More blocks balance the SMs better, but each prepares x anew, which weighs most on NVFP4.
-  const int blocks = resident_blocks * (format_ == "nvfp4" || is_normed ? 1 : 3);
+  // More blocks balance the SMs better, but each prepares x anew, which weighs most on short codes.
+  const int blocks = resident_blocks * (format_.code_bits == 4 || is_normed ? 1 : 3);
   if (shares <= blocks * (kGemvMaxRowGroups / parts)) return std::min(shares, blocks);
   // Many waves in any case: short blocks keep the last one short.
   constexpr int kSharesPerShortBlock = 3;

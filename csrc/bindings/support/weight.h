@@ -4,19 +4,20 @@
 #include <optional>
 #include <tuple>
 
+#include "bindings/support/formats.h"
 #include "bindings/support/tensor.h"
 #include "sm70/linear.h"
 
-// Format name, codes, group scales, row scales.
-using WeightCapsules =
-    std::tuple<std::string, py::capsule, std::optional<py::capsule>, py::capsule>;
+// Format name, codes, group scales, row scales, the inputs that share a group scale, zero points.
+using WeightCapsules = std::tuple<std::string, py::capsule, std::optional<py::capsule>, py::capsule,
+                                  int64_t, std::optional<py::capsule>>;
 
 class Weight {
  public:
   // Requires each tensor to have the size that the format gives it for `columns` inputs.
   Weight(const WeightCapsules& capsules, const std::string& name, int64_t columns);
 
-  const std::string& format() const { return format_; }
+  const FormatRow& format() const { return format_; }
   int rows() const { return row_scales_.size(0); }
   int row_groups() const { return ceil_div(rows(), kRowGroupSize); }
   PackedWeight packed() const;
@@ -36,8 +37,10 @@ class Weight {
   }
 
  private:
-  std::string format_;
-  int groups_, scale_shift_ = kBlockShift;
+  int64_t scale_groups() const { return ceil_div(groups_, 1 << scale_shift_); }
+
+  const FormatRow& format_;
+  int groups_, scale_shift_;
   Tensor row_scales_, codes_;
-  std::optional<Tensor> group_scales_;
+  OptionalTensor group_scales_, zeros_;
 };

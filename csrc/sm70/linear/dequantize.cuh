@@ -23,7 +23,7 @@ __device__ __forceinline__ void dequantize(const DequantizeArgs& args) {
 #pragma unroll
   for (int row = 0; row < kRowGroupSize; ++row) {
     float scale = scales[row] * RowGroup::kScaledUndo;
-    if constexpr (RowGroup::kHasBlockScale) scale *= row_group.block_scale;
+    if constexpr (RowGroup::kScaling != Scaling::kOperands) scale *= row_group.group_scale(row);
     const auto pair = [&](int i) {
       const unsigned low = row_group.scaled_pair(row, i), high = row_group.scaled_pair(row, i + 4);
       const float2 values = to_floats(unit % 2 ? high : low);

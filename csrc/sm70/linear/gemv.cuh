@@ -37,19 +37,6 @@ struct NormedInput {
   }
 };
 
-template <class RowGroup>
-__device__ __forceinline__ float row_dot(const RowGroup& row_group, int row,
-                                         const float2 (&x)[HalfGroup::kPairs]) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < HalfGroup::kPairs; ++i) {
-    const float2 weights = to_floats(row_group.pair(row, i));
-    sum = fmaf(weights.y, x[i].y, fmaf(weights.x, x[i].x, sum));
-  }
-  if constexpr (RowGroup::kHasGroupScales) sum *= row_group.group_scale(row);
-  return sum;
-}
-
 // A block's row groups of outputs.
 struct RowGroupRange {
   int first, stride, count;
@@ -67,7 +54,7 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
                                      const RowGroupRange& range, Store store) {
   constexpr int kMaxWarps = kGemvMaxThreads / kWarpSize;
   // For wider row groups, more resident warps hide latency better than a second buffer does.
-  constexpr bool kLoadsAhead = sizeof(RowGroup) < sizeof(Fp8RowGroup);
+  constexpr bool kLoadsAhead = RowGroup::kCodeBits < 8;
   __shared__ float partials[kMaxSteps][kGemvMaxThreads];
   __shared__ float row_scales[kMaxSteps * kRowGroupSize];
   const int first = range.first, count = range.count;
@@ -86,7 +73,7 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
     // Threads past the end of K reread the last group and multiply it by zero.
     const bool live = pass_start + thread < weight.groups;
     const int group = min(pass_start + thread, weight.groups - 1);
-    constexpr bool kFitsBesideNorm = sizeof(RowGroup) < sizeof(Fp16RowGroup) || !Input::kIsNormed;
+    constexpr bool kFitsBesideNorm = RowGroup::kCodeBits < 16 || !Input::kIsNormed;
     RowGroup row_group;
     if (kFitsBesideNorm) row_group.load(weight, first, group);
     // With the first weights: before the loop or after it, this would be a trip to DRAM of its own.
@@ -96,16 +83,18 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
     }
     const HalfGroup x_group = input.load(group, weight.groups);
     if (!kFitsBesideNorm) row_group.load(weight, first, group);
-    float2 x[HalfGroup::kPairs];
-#pragma unroll
-    for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(live ? x_group.pair(i) : 0u);
+    const Dot<RowGroup> dot(live ? x_group : HalfGroup{});
 
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
       RowGroup next;
       if (kLoadsAhead && step + 1 < steps) next.load(weight, row_group_of(step + 1), group);
-      const float dots[] = {row_dot(row_group, 0, x), row_dot(row_group, 1, x),
-                            row_dot(row_group, 2, x), row_dot(row_group, 3, x)};
+      if constexpr (kLoadsAhead && kMaxSteps > 1 && RowGroup::kScaling == Scaling::kSumsByRow) {
+        // Each row's sum starts from its zero point.
+        AfterLoads(weight.scale_shift, row_scales).use(row_group.stored_zeros);
+      }
+      const float dots[] = {dot(row_group, 0), dot(row_group, 1), dot(row_group, 2),
+                            dot(row_group, 3)};
       if (kLoadsAhead) {
         row_group = next;
       } else if (step + 1 < steps) {

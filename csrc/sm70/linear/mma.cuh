@@ -6,14 +6,17 @@
 #pragma once
 
 #include "common/activations.cuh"
-#include "common/row_groups.cuh"
-#include "common/tensor_core.cuh"
 #include "sm70/linear.h"
+#include "sm70/linear/mma_step.cuh"
+
+// Whether a format's codes and the products that wait for a scale leave few registers.
+template <class RowGroup>
+constexpr bool kIsHeavy = RowGroup::kCodeBits == 16 ||
+                          (RowGroup::kCodeBits == 8 && RowGroup::kScaling != Scaling::kOperands);
 
 // How many warps an SM should hold, which caps the registers. Volta's sums take four times as many.
 template <class RowGroup>
 __device__ constexpr int mma_resident_threads(int tiles) {
-  const bool is_heavy = RowGroup::kHasBlockScale || sizeof(RowGroup) == sizeof(Fp16RowGroup);
   const int volta = tiles == 1   ? 16
                     : tiles == 2 ? 12
                                  : 8,
@@ -21,57 +24,7 @@ __device__ constexpr int mma_resident_threads(int tiles) {
                     : tiles == 2 ? 24
                                  : 16;
   const int warps = MmaTile::kKeepsGroupsApart ? volta : newer;
-  return kWarpSize * (!is_heavy ? warps : warps > 16 ? 16 : warps == 16 ? 12 : 8);
-}
-
-// A block scale would round in an FP16 operand, so it multiplies FP32 sums. Where the instruction
-// adds groups of different scales, they take turns.
-template <class RowGroup, int kTiles>
-__device__ __forceinline__ void add_scaled(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
-                                           const HalfGroup (&x)[kTiles], bool is_by_group) {
-  const unsigned lane = threadIdx.x, own = MmaTile::group(lane);
-  const bool takes_turns = is_by_group && !MmaTile::kKeepsGroupsApart;
-#pragma unroll 1
-  for (int turn = 0; turn < (takes_turns ? kStepGroups : 1); ++turn) {
-    float scales[MmaTile::kSums];
-#pragma unroll
-    for (int i = 0; i < MmaTile::kSums; ++i) {
-      const unsigned owner = MmaTile::owner(i, lane, MmaTile::kKeepsGroupsApart ? own : turn);
-      const int twin = i & ~MmaTile::kTokenBit;
-      scales[i] = i == twin ? __shfl_sync(kAllLanes, row_group.block_scale, owner) : scales[twin];
-    }
-#pragma unroll
-    for (int first = 0; first < kRowGroupSize; first += MmaTile::kRowsAtOnce) {
-      // Never taken. Without a branch, ptxas starts so many products at once that sm_70 spills.
-      if (MmaTile::kKeepsGroupsApart && kTiles == 4 && blockDim.x <= first) continue;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const HalfGroup values = takes_turns && own != turn ? HalfGroup{} : x[tile];
-        MmaTile products = {};
-#pragma unroll
-        for (int i = 0; i < HalfGroup::kPairs; i += 2) products.add(row_group, values, first, i);
-#pragma unroll
-        for (int at = 0; at < MmaTile::kRowsAtOnce * MmaTile::kSums; ++at) {
-          const int row = first + at / MmaTile::kSums, i = at % MmaTile::kSums;
-          tiles[tile].sums[row][i] =
-              fmaf(products.sums[row][i], scales[i], tiles[tile].sums[row][i]);
-        }
-      }
-    }
-  }
-}
-
-template <class RowGroup, int kTiles>
-__device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
-                                          const HalfGroup (&x)[kTiles]) {
-#pragma unroll
-  for (int i = 0; i < HalfGroup::kPairs; i += 2) {
-#pragma unroll
-    for (int row = 0; row < kRowGroupSize; row += MmaTile::kRowsAtOnce) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) tiles[tile].add(row_group, x[tile], row, i);
-    }
-  }
+  return kWarpSize * (!kIsHeavy<RowGroup> ? warps : warps > 16 ? 16 : warps == 16 ? 12 : 8);
 }
 
 // A warp's 32 rows. With SwiGLU, 16 are the gate's and 16 are up rows.
@@ -100,9 +53,10 @@ struct RowTile {
 // The weights come a step ahead. x is in L2, and is loaded into the registers just used.
 template <class RowGroup, int kTiles>
 __device__ __forceinline__ float add_split(MmaTile (&tiles)[kTiles], const RowTile& rows,
-                                           const HalfGroup* x, int tokens, int split, int split_k) {
+                                           const HalfGroup* x, int tokens, int split, int split_k,
+                                           const Turn<RowGroup>& turn) {
   constexpr bool kHasRoomToLoadAhead =
-      RowGroup::kHasBlockScale ? kTiles < 4 : sizeof(RowGroup) < sizeof(Fp16RowGroup);
+      !kIsHeavy<RowGroup> || (RowGroup::kCodeBits < 16 && kTiles < 4);
   const PackedWeight& weight = rows.weight;
   const int member = MmaTile::member(threadIdx.x), stride = split_k * kStepGroups;
   const int row_group_index = kept(rows.row(member * kRowGroupSize) / kRowGroupSize);
@@ -113,11 +67,12 @@ __device__ __forceinline__ float add_split(MmaTile (&tiles)[kTiles], const RowTi
     starts[tile] = kept(min(tile * kTileTokens + member, tokens - 1) * weight.groups);
   }
   // Past the end of K, a lane multiplies the last group of x by zero.
+  const int end = turn.has_this_lane() ? weight.groups : 0;
   RowGroup next;
   HalfGroup values[kTiles];
   const auto load_weights = [&] {
     next = {};
-    if (group < weight.groups) next.load(weight, row_group_index, group);
+    if (group < end) next.load(weight, row_group_index, group);
   };
   const auto load_x = [&] {
 #pragma unroll
@@ -141,11 +96,7 @@ __device__ __forceinline__ float add_split(MmaTile (&tiles)[kTiles], const RowTi
 #pragma unroll
       for (HalfGroup& of_token : values) later.use(of_token.low.x);
     }
-    if constexpr (RowGroup::kHasBlockScale) {
-      add_scaled(tiles, row_group, values, weight.scale_shift == 0);
-    } else {
-      add_plain(tiles, row_group, values);
-    }
+    add_step(tiles, row_group, values, turn);
     if (!kHasRoomToLoadAhead) load_weights();
     load_x();
   } while ((left -= stride) > 0);
@@ -153,7 +104,7 @@ __device__ __forceinline__ float add_split(MmaTile (&tiles)[kTiles], const RowTi
 }
 
 // Calls store(token, output, value) for the first kTiles * 8 tokens of x. The whole block calls it.
-// With kAnySplits, their number need not be that of the block's warps.
+// With kAnySplitK, their number need not be that of the block's warps.
 template <class RowGroup, int kTiles, bool kAnySplitK = false, class Store>
 __device__ __forceinline__ void mma(const RowTile& rows, const HalfGroup* x, int tokens,
                                     int split_k, Store store) {
@@ -167,7 +118,11 @@ __device__ __forceinline__ void mma(const RowTile& rows, const HalfGroup* x, int
   do {
     const int split = done + threadIdx.y;
     MmaTile tiles[kTiles] = {};
-    row_scale = add_split<RowGroup>(tiles, rows, x, tokens, split, split_k);
+    Turn<RowGroup> turn{rows.weight.scale_shift};
+#pragma unroll 1
+    do {
+      row_scale = add_split(tiles, rows, x, tokens, split, split_k, turn);
+    } while (turn.advance());
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (kAnySplitK && split >= split_k) break;

@@ -12,10 +12,13 @@ __device__ __forceinline__ PackedWeight expert_of(const StackedWeight& stack, in
   const PackedWeight& first = stack.first;
   return {static_cast<const char*>(first.codes) + expert * stack.code_bytes,
           static_cast<const char*>(first.group_scales) + expert * stack.scale_bytes,
+          static_cast<const char*>(first.zeros) + expert * stack.zero_bytes,
           first.row_scales + expert * first.rows,
           first.rows,
           first.groups,
-          first.scale_shift};
+          first.scale_shift,
+          first.scale_groups,
+          first.symmetric};
 }
 
 // out[pair] = up * silu(gate), with the bits of the gated one-token linear.
@@ -52,13 +55,11 @@ __device__ __forceinline__ void down(const ExpertArgs& args) {
     row_group.load(weight, row_group_index, group);
     const float4 scales =
         __ldg(reinterpret_cast<const float4*>(weight.row_scales) + row_group_index);
-    float2 x[HalfGroup::kPairs];
-#pragma unroll
-    for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(halves.pair(i));
+    const Dot<RowGroup> dot(halves);
     const float row_scales[] = {scales.x, scales.y, scales.z, scales.w};
 #pragma unroll
     for (int row = 0; row < kRowGroupSize; ++row) {
-      sums[row] = fmaf(row_dot(row_group, row, x), row_scales[row] * share, sums[row]);
+      sums[row] = fmaf(dot(row_group, row), row_scales[row] * share, sums[row]);
     }
   }
   const int lane = threadIdx.x % kWarpSize;

@@ -21,12 +21,9 @@ __device__ __forceinline__ void shared_down(const SharedArgs& args, int token,
     for (int group = lane; group < weight.groups; group += kSharedLanes) {
       RowGroup row_group;
       row_group.load(weight, index, group);
-      const HalfGroup halves = inner[group];
-      float2 x[HalfGroup::kPairs];
+      const Dot<RowGroup> dot(inner[group]);
 #pragma unroll
-      for (int i = 0; i < HalfGroup::kPairs; ++i) x[i] = to_floats(halves.pair(i));
-#pragma unroll
-      for (int i = 0; i < kRowGroupSize; ++i) sums[i] += row_dot(row_group, i, x);
+      for (int i = 0; i < kRowGroupSize; ++i) sums[i] += dot(row_group, i);
     }
     const float sum = butterfly_sum<2>(scatter_sums<4>(sums, lane)) * (scale * RowGroup::kUndo);
     if (lane % 4 == 0 && wanted < row_groups) {
@@ -44,14 +41,9 @@ __device__ __forceinline__ void shared_expert(const SharedArgs& args, int token,
         at < args.width ? gated_value(gates[args.width + at], gates[at], true) : __float2half(0.0f);
   }
   __syncthreads();
-  switch (args.format) {
-    case Format::kFp16:
-      return shared_down<Fp16RowGroup>(args, token, inner);
-    case Format::kFp8:
-      return shared_down<Fp8RowGroup>(args, token, inner);
-    case Format::kFp8Block:
-      return shared_down<Fp8BlockRowGroup>(args, token, inner);
-    case Format::kNvfp4:
-      return shared_down<Nvfp4RowGroup>(args, token, inner);
-  }
+#define SHARED_DOWN(name, RowGroup, ...) \
+  case Format::name:                     \
+    return shared_down<RowGroup>(args, token, inner);
+  switch (args.format) { FOR_EACH_FORMAT(SHARED_DOWN) }
+#undef SHARED_DOWN
 }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from inference_patches.formats.quantize import Integers
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops.attention import Batch, PagedCache
@@ -36,8 +37,36 @@ def has_marlin(device: torch.device) -> bool:
     return has_volta_kernels() and torch.cuda.get_device_capability(device) >= _MARLIN_CAPABILITY
 
 
-def marlin(stored: Stored, columns: int) -> Callable[[torch.Tensor], torch.Tensor]:
+def _marlin_int4(stored: Integers, columns: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Symmetric and with no act-order, as vLLM runs GPTQ's."""
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    rows, device = len(stored.codes), stored.codes.device
+    empty = marlin_utils.marlin_make_empty_g_idx(device)
+    words, scales = (
+        part.T.contiguous() for part in (stored.codes.view(torch.int32), stored.scales)
+    )
+    return functools.partial(
+        marlin_utils.apply_gptq_marlin_linear,
+        weight=_custom_ops.gptq_marlin_repack(words, empty, columns, rows, stored.bits),
+        weight_scale=marlin_utils.marlin_permute_scales(scales, columns, rows, stored.group_size),
+        weight_zp=empty,
+        g_idx=empty,
+        g_idx_sort_indices=empty,
+        workspace=marlin_utils.marlin_make_workspace_new(device),
+        wtype=scalar_types.uint4b8,
+        output_size_per_partition=rows,
+        input_size_per_partition=columns,
+        is_k_full=True,
+    )
+
+
+def marlin(stored: Stored | Integers, columns: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """A linear on a copy of the weight that vLLM has repacked for Marlin."""
+    if isinstance(stored, Integers):
+        return _marlin_int4(stored, columns)
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4, marlin_utils_fp8
 
     rows = len(stored["weight_scale"])

@@ -24,7 +24,7 @@ from inference_patches.suites.support.checks import Check, GuardedOutput, close_
 from inference_patches.suites.support.weights import random_activations, random_stored
 
 _ONE_ROUNDING, _TWO_ROUNDINGS = 1.5, 2.5
-_FORMATS = ("fp8", "fp8_block", "nvfp4", "fp16")
+_FORMATS = ("fp8", "fp8_block", "nvfp4", "fp16", "int4 g32 zeros", "int8")
 _ROWS = {"cuda": 2224, "cpu": 48}
 
 

@@ -21,7 +21,7 @@ from inference_patches.runtime.ranks.topology import Link, Wiring
 from inference_patches.suites.decode import samples
 from inference_patches.suites.linear import LAYERS
 from inference_patches.suites.support import teams, timing
-from inference_patches.suites.support.weights import random_stored
+from inference_patches.suites.support.weights import random_stored, stored_bytes
 
 _SMALL = 3_000_000  # as a size of weights: the most copies take turns
 
@@ -48,7 +48,7 @@ def _linear_row(case: str, name: str, device: torch.device) -> dict[str, Any]:
             for each in (weight, ba)
         ]
 
-    return _row(case, make_call, sum(tensor.nbytes for tensor in stored.values()))
+    return _row(case, make_call, stored_bytes(stored))
 
 
 def _gdn_call(device: torch.device, fused: bool) -> timing.Call:

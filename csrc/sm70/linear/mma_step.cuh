@@ -1,0 +1,119 @@
+// One step along K on the tensor cores, for each way in which a format's scales come in.
+#pragma once
+
+#include "common/row_groups.cuh"
+#include "common/tensor_core.cuh"
+
+// A block scale would round in an FP16 operand, so it multiplies FP32 sums. Where the instruction
+// adds groups of different scales, they take turns.
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ void add_block_scaled(MmaTile (&tiles)[kTiles],
+                                                 const RowGroup& row_group,
+                                                 const HalfGroup (&x)[kTiles], bool is_by_group) {
+  const unsigned lane = threadIdx.x, own = MmaTile::group(lane);
+  const bool takes_turns = is_by_group && !MmaTile::kKeepsGroupsApart;
+#pragma unroll 1
+  for (int turn = 0; turn < (takes_turns ? kStepGroups : 1); ++turn) {
+    float scales[MmaTile::kSums];
+#pragma unroll
+    for (int i = 0; i < MmaTile::kSums; ++i) {
+      const unsigned owner = MmaTile::owner(i, lane, MmaTile::kKeepsGroupsApart ? own : turn);
+      const int same = i & ~MmaTile::kTokenBit;
+      scales[i] = i == same ? __shfl_sync(kAllLanes, row_group.block_scale, owner) : scales[same];
+    }
+#pragma unroll
+    for (int first = 0; first < kRowGroupSize; first += MmaTile::kRowsAtOnce) {
+      // Never taken. Without a branch, ptxas starts so many products at once that sm_70 spills.
+      if (MmaTile::kKeepsGroupsApart && kTiles == 4 && blockDim.x <= first) continue;
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const HalfGroup values = takes_turns && own != turn ? HalfGroup{} : x[tile];
+        MmaTile products = {};
+#pragma unroll
+        for (int i = 0; i < HalfGroup::kPairs; i += 2) products.add(row_group, values, first, i);
+#pragma unroll
+        for (int at = 0; at < MmaTile::kRowsAtOnce * MmaTile::kSums; ++at) {
+          const int row = first + at / MmaTile::kSums, i = at % MmaTile::kSums;
+          tiles[tile].sums[row][i] =
+              fmaf(products.sums[row][i], scales[i], tiles[tile].sums[row][i]);
+        }
+      }
+    }
+  }
+}
+
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
+                                          const HalfGroup (&x)[kTiles]) {
+#pragma unroll
+  for (int i = 0; i < HalfGroup::kPairs; i += 2) {
+#pragma unroll
+    for (int row = 0; row < kRowGroupSize; row += MmaTile::kRowsAtOnce) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) tiles[tile].add(row_group, x[tile], row, i);
+    }
+  }
+}
+
+// As with block scales, but each row has its own: those that the lanes of `group` hold.
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ void add_row_scaled(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
+                                               const HalfGroup (&x)[kTiles], unsigned group) {
+  unsigned scales[MmaTile::kSums];  // of two rows
+#pragma unroll
+  for (int first = 0; first < kRowGroupSize; first += MmaTile::kRowsAtOnce) {
+    // Never taken, as above.
+    if (MmaTile::kKeepsGroupsApart && kTiles == 4 && blockDim.x <= first) continue;
+#pragma unroll
+    for (int i = 0; i < (first % 2 ? 0 : MmaTile::kSums); ++i) {
+      const unsigned owner = MmaTile::owner(i, threadIdx.x, group);
+      const int same = i & ~MmaTile::kTokenBit;
+      scales[i] =
+          i == same ? __shfl_sync(kAllLanes, row_group.scale_pair(first), owner) : scales[same];
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      MmaTile products = {};
+#pragma unroll
+      for (int i = 0; i < HalfGroup::kPairs; i += 2) products.add(row_group, x[tile], first, i);
+#pragma unroll
+      for (int at = 0; at < MmaTile::kRowsAtOnce * MmaTile::kSums; ++at) {
+        const int row = first + at / MmaTile::kSums, i = at % MmaTile::kSums;
+        const float2 both = to_floats(scales[i]);
+        tiles[tile].sums[row][i] =
+            fmaf(products.sums[row][i], row % 2 ? both.y : both.x, tiles[tile].sums[row][i]);
+      }
+    }
+  }
+}
+
+// Where the instruction adds a step's groups, it must see one scale a row. With scales for fewer
+// groups than a step has, a warp goes along K once for each, and the other lanes hold zeros.
+template <class RowGroup>
+struct Turn {
+  static constexpr bool kMayBeSeveral =
+      RowGroup::kScaling == Scaling::kSumsByRow && !MmaTile::kKeepsGroupsApart;
+  int scale_shift;
+  unsigned first_group = 0;
+
+  __device__ __forceinline__ bool has_this_lane() const {
+    return !kMayBeSeveral || (MmaTile::group(threadIdx.x) ^ first_group) >> scale_shift == 0;
+  }
+  __device__ __forceinline__ bool advance() {
+    return kMayBeSeveral && (first_group += 1 << scale_shift) < kStepGroups;
+  }
+};
+
+template <class RowGroup, int kTiles>
+__device__ __forceinline__ void add_step(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
+                                         const HalfGroup (&x)[kTiles], const Turn<RowGroup>& turn) {
+  if constexpr (RowGroup::kScaling == Scaling::kOperands) {
+    add_plain(tiles, row_group, x);
+  } else if constexpr (RowGroup::kScaling == Scaling::kSumsByRowGroup) {
+    add_block_scaled(tiles, row_group, x, turn.scale_shift == 0);
+  } else {
+    static_assert(RowGroup::kScaling == Scaling::kSumsByRow);
+    add_row_scaled(tiles, row_group, x,
+                   MmaTile::kKeepsGroupsApart ? MmaTile::group(threadIdx.x) : turn.first_group);
+  }
+}
