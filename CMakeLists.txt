@@ -29,6 +29,7 @@ target_include_directories(bindings SYSTEM PRIVATE ${cuda_headers} ${dlpack_head
 target_compile_options(bindings PRIVATE -Wall -Wextra)
 target_link_libraries(bindings PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS bindings DESTINATION ${NATIVE_PACKAGE})
+install(FILES inference_patches.pth DESTINATION .)
 
 # Compiles each of `sources` for sm_70, and for the architectures that follow it.
 function(add_kernels folder sources)

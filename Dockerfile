@@ -8,17 +8,20 @@
 FROM python:3.12-slim-bookworm
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
-# g++ builds the extension, and stays: Triton and Inductor compile when the server starts.
+# g++ builds the extension, and stays: Triton compiles when the server starts.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 
-# vLLM's 11 GB get a layer that a change of the sources keeps.
-COPY constraints/vllm-0.19.txt /constraints.txt
-RUN pip install --no-cache-dir -c /constraints.txt vllm
+# PyTorch's 7 GB get a layer that a change of the sources keeps.
+ENV PIP_NO_CACHE_DIR=1
+COPY constraints/vllm.txt /constraints.txt
+RUN pip install -c /constraints.txt torch
 
+# The doctor adds vLLM's wheel.
 COPY . /source
-RUN pip install --no-cache-dir -c /constraints.txt "/source[vllm]" && rm -rf /source
+RUN pip install -c /constraints.txt "/source[vllm]" && rm -rf /source \
+    && inference-patches doctor --gpus 1x32
 
 EXPOSE 8000
 ENTRYPOINT ["inference-patches"]

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
-CONSTRAINTS = ROOT / "constraints" / "vllm-0.19.txt"
-INSTALL_GB, DOWNLOAD_GB = 11, 5
+CONSTRAINTS = ROOT / "constraints" / "vllm.txt"
+MINORS = (13, 12, 11)  # of the releases of Python 3 that vLLM and the pinned wheels support
+INSTALL_GB, DOWNLOAD_GB = 9, 4
 LINES_OF_A_FAILURE = 40
 
 
@@ -25,17 +27,32 @@ def free_gb(folder: Path) -> float:
     return shutil.disk_usage(folder).free / 1e9
 
 
+def find_python() -> str | None:
+    """One that vLLM supports. Each is tried, since a version manager's shim may lead nowhere."""
+    found = filter(None, (shutil.which(f"python3.{minor}") for minor in MINORS))
+    trial = ["-c", "import ensurepip"]
+    runs = (p for p in found if not subprocess.run([p, *trial], capture_output=True).returncode)
+    return next(runs, None)
+
+
+def is_reusable() -> bool:
+    """Whether .venv is there, and of a Python that vLLM supports."""
+    return any((VENV / "lib" / f"python3.{m}" / "site-packages" / "torch").exists() for m in MINORS)
+
+
 def machine_problems() -> list[str]:
     """Everything that would make the install fail late, each with its cure."""
     version = "python{}.{}".format(*sys.version_info)
     problems = []
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        problems.append("vLLM's wheel with V100 code needs Linux on x86-64.")
-    if not (3, 10) <= sys.version_info[:2] <= (3, 13):
+        problems.append("The torch with V100 code needs Linux on x86-64.")
+    if sys.version_info[1] not in MINORS:
         problems.append(
-            f"vLLM needs Python 3.10 to 3.13, and this is {version}. Choose another, as in "
-            "`PYTHON=python3.12 scripts/serve`."
+            f"vLLM needs Python 3.11 to 3.13, and this is {version}. Get one, as with `apt install "
+            "python3.11-venv python3.11-dev` or `uv python install 3.12`, and run this again. If "
+            "it is not on the PATH, name it: `PYTHON=/path/to/python3.12 scripts/serve`."
         )
+        version = "python3.11"
     if not importlib.util.find_spec("ensurepip"):
         problems.append(f"Python cannot make environments: `apt install {version}-venv`.")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -82,7 +99,10 @@ def main(extras: list[str]) -> None:
     if all(stamp.exists() and stamp.read_text() == state for stamp in stamps):
         return
 
-    if not any(VENV.glob("lib/*/site-packages/vllm")):
+    if not is_reusable():
+        if sys.version_info[1] not in MINORS and (python := find_python()):
+            print(f"vLLM needs another Python, so this takes {python}.", file=sys.stderr)
+            sys.exit(subprocess.call([python, __file__, *extras]))
         if problems := machine_problems():
             sys.exit("\n".join(["This machine is not ready:", *(f"- {p}" for p in problems)]))
         print(
@@ -92,14 +112,16 @@ def main(extras: list[str]) -> None:
             file=sys.stderr,
             flush=True,
         )
-        subprocess.run([sys.executable, "-m", "venv", str(VENV)], cwd=ROOT, check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", str(VENV)], cwd=ROOT, check=True)
     # The build's tools stay in .venv, so that a rebuild compiles only what changed.
     build_tools = ("scikit-build-core", "pybind11", "apache-tvm-ffi", "cmake", "ninja")
     compiler = "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"
     pip_install("[1/3] The build's tools", *build_tools, *compiler)
-    pip_install("[2/3] vLLM and PyTorch", "vllm")
     package = f".[{','.join(extras)}]"
-    pip_install("[3/3] Compiling the kernels", "--no-build-isolation", "-e", package)
+    pip_install("[2/3] PyTorch, and compiling the kernels", "--no-build-isolation", "-e", package)
+    source = (ROOT / "inference_patches" / "vllm_version.py").read_text()
+    (version,) = re.findall(r'^VERSION = "(.*)"', source, re.MULTILINE)
+    pip_install("[3/3] vLLM", "--no-deps", f"vllm=={version}")
     for stamp in stamps:
         stamp.write_text(state)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from inference_patches import vllm_version
 from scripts import prepare
 from tests.support import served
 from tests.support.served import Server
@@ -27,9 +29,31 @@ def test_an_unready_machine_hears_every_problem_before_anything_is_installed(mon
     monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
     with pytest.raises(SystemExit) as stopped:
         prepare.main(["vllm"])
-    for cure in ("PYTHON=python3.12", "python3.14-dev", "apt install g++", "has 3 GB free"):
+    for cure in ("uv python install 3.12", "python3.11-dev", "apt install g++", "has 3 GB free"):
         assert cure in str(stopped.value)
     assert not any(tmp_path.iterdir())
+
+
+def test_on_python_3_10_it_takes_a_newer_one_that_runs(monkeypatch, tmp_path):
+    scripts = {"python3.13": "exit 127", "python3.11": f'echo "$@" > {tmp_path}/said'}
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "venv/lib/python3.10/site-packages/torch").mkdir(parents=True)
+    monkeypatch.setattr(prepare, "VENV", tmp_path / "venv")
+    monkeypatch.setattr(sys, "version_info", (3, 10, 0))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match="0"):
+        prepare.main(["vllm"])
+    assert (tmp_path / "said").read_text().split() == [prepare.__file__, "vllm"]
+
+
+def test_the_version_stands_once_and_the_install_has_no_second_vllm():
+    sources = [*ROOT.glob("inference_patches/**/*.py"), *ROOT.glob("scripts/*.py")]
+    sources += [ROOT / name for name in ("pyproject.toml", "Dockerfile", "scripts/test")]
+    naming = [file.name for file in sources if vllm_version.VERSION in file.read_text()]
+    assert naming == ["vllm_version.py"]
+    assert not re.search("^vllm|flashinfer|cutlass", prepare.CONSTRAINTS.read_text(), re.MULTILINE)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
@@ -44,7 +68,7 @@ def test_systemd_accepts_the_manuals_unit(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_serves(source, checkpoint, tmp_path):
-    """The new environment borrows vLLM from this one, and nothing else of ours. Takes HEAD."""
+    """The new environment borrows the extra from this one, and fetches vLLM. Takes HEAD."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     pip = [tmp_path / "venv/bin/python", "-m", "pip"]
@@ -56,7 +80,7 @@ def test_installed_outside_the_checkout_it_serves(source, checkpoint, tmp_path):
         tops = {
             name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(requirement).namelist()
         }
-        assert tops == {"inference_patches", "inference_patches_native"}
+        assert tops == {"inference_patches", "inference_patches_native", "inference_patches.pth"}
     subprocess.run([*pip, "install", requirement], check=True)
 
     program = tmp_path / "venv/bin/inference-patches"
@@ -64,19 +88,13 @@ def test_installed_outside_the_checkout_it_serves(source, checkpoint, tmp_path):
     assert not (site / "torch").exists()
 
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "inference_patches" not in entry.name and not (site / entry.name).exists():
+        is_borrowed = not re.search(r"inference_patches|^vllm|\.pth$", entry.name)
+        if is_borrowed and not (site / entry.name).exists():
             (site / entry.name).symlink_to(entry)
-    script = Path(sysconfig.get_path("scripts"), "vllm").read_text()
-    (tmp_path / "venv/bin/vllm").write_text(f"#!{pip[0]}\n{script.partition(os.linesep)[2]}")
-    (tmp_path / "venv/bin/vllm").chmod(0o755)
     environment = {"CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": ""}
-    if source == "wheel" and sys.version_info >= (3, 11):
-        command = [program, "doctor", checkpoint, "--gpus=2x16", "--json", "-tp", "2"]
-        report = subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment)
-        assert json.loads(report)["model"]["vllm"] == "0.35.0"
-        assert (
-            f"{tmp_path}/venv/vllm-0.35.0/bin/vllm serve" in json.loads(report)["launch"]["command"]
-        )
+    command = [program, "doctor", checkpoint, "--gpus=2x16", "--json", "-tp", "2"]
+    report = subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment)
+    assert f"{tmp_path}/venv/bin/vllm serve" in json.loads(report)["launch"]["command"]
     with Server([str(program), "serve"], environment, tmp_path / "log") as server:
         reply = server.wait_until_ready().post("/v1/completions", prompt="Hello", max_tokens=4)
         assert reply["usage"]["completion_tokens"] == 4

@@ -1,6 +1,7 @@
 """Imports run one way, and only hosts/ and the benchmarks' baselines know a host."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ PACKAGE = ROOT / "inference_patches"
 LAYERS = [
     {"errors", "secret_options", "__init__"},
     {"envs"},
-    {"releases"},
+    {"vllm_version"},
+    {"old_torch"},
     {"runtime"},
     {"formats"},
     {"ops", "checkpoints"},
@@ -20,6 +22,19 @@ LAYERS = [
     {"suites", "reporting"},
     {"cli"},
     {"__main__"},
+]
+PLUGIN = PACKAGE / "hosts" / "vllm"
+PLUGIN_LAYERS = [
+    {"patching", "log"},
+    {"engine"},
+    {"platform"},
+    {"planning", "api", "parser", "report", "range_recorder"},
+    {"layers"},
+    {"loading", "models"},
+    {"speculation"},
+    {"routing"},
+    {"hooks"},
+    {"__init__"},
 ]
 
 
@@ -31,8 +46,8 @@ def imports(file):
             yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
 
 
-def height(part):
-    return next(index for index, layer in enumerate(LAYERS) if part in layer)
+def height(part, layers=LAYERS):
+    return next(index for index, layer in enumerate(layers) if part in layer)
 
 
 @pytest.mark.parametrize("part", sorted(set().union(*LAYERS)))
@@ -48,12 +63,30 @@ def test_imports_point_down(part):
                 assert rest[0] == part or height(rest[0]) < height(part), (file, rest)
 
 
-def test_only_its_adapter_reaches_into_a_releases_folder():
-    releases = PACKAGE / "hosts/vllm/releases"
-    for file in set(PACKAGE.glob("**/*.py")) - {releases / "__init__.py"}:
-        for name in imports(file):
-            if name[:4] == ["inference_patches", "hosts", "vllm", "releases"] and name[4:]:
-                assert not name[4].startswith("v0_") or name[4] in file.parts, (file, name)
+def imported_files(file):
+    """Also from inside a function, where a circle could hide."""
+    for name in imports(file):
+        paths = (ROOT.joinpath(*name[:length]) for length in range(len(name), 0, -1))
+        files = (each for path in paths for each in (path.with_suffix(".py"), path / "__init__.py"))
+        if name[0] == PACKAGE.name and (found := next(filter(Path.exists, files))) != file:
+            yield found
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {file: set(imported_files(file)) for file in PACKAGE.glob("**/*.py")}
+    assert PLUGIN / "hooks.py" in graph[PLUGIN / "__init__.py"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_imports_point_down_within_the_vllm_plugin():
+    def part(file):
+        return file.relative_to(PLUGIN).parts[0].removesuffix(".py")
+
+    for file in PLUGIN.glob("**/*.py"):
+        own = height(part(file), PLUGIN_LAYERS)
+        for other in imported_files(file):
+            if other.is_relative_to(PLUGIN) and part(other) != part(file):
+                assert height(part(other), PLUGIN_LAYERS) < own, (file, other)
 
 
 def test_vllms_attributes_change_only_through_the_patch_helper():

@@ -4,19 +4,19 @@ import ast
 import contextlib
 import functools
 import re
-import sys
 import sysconfig
 import textwrap
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(
     f for top in ("inference_patches", "tests", "scripts") for f in ROOT.glob(f"{top}/**/*.py")
 )
-HOSTS = [Path(sysconfig.get_path("purelib")), *Path(sys.prefix).glob("vllm-*/lib/*/site-packages")]
-HOMES = {"inference_patches": [ROOT], "tests": [ROOT], "vllm": HOSTS}
+HOMES = {
+    "inference_patches": [ROOT],
+    "tests": [ROOT],
+    "vllm": [Path(sysconfig.get_path("purelib"))],
+}
 
 
 def file_of(home, module):
@@ -82,7 +82,6 @@ def missing_names(text):
                 yield f"{modules[owner]}.{node.attr}"
 
 
-@pytest.mark.skipif(len(HOSTS) < 2, reason="needs both releases of vLLM")
 def test_every_imported_name_exists():
     assert not [
         (file, name)

@@ -9,7 +9,6 @@ from inference_patches.checkpoints import files
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.envs import FeatureFlags
 from inference_patches.plan import Cards, EngineConfig, GdnPath, Model, Plan
-from inference_patches.releases import V0_35
 
 ALL = FeatureFlags(True, True, True, attention=True, hyper_connection=True, fused_decode=True)
 HYPER_CONNECTIONS = {"hc_count": 4, "hc_lowrank": 32}
@@ -22,7 +21,7 @@ def plan(checkpoint):
     def plan(text=(), flags=(), **engine):
         model = Model(read.text_config | dict(text), Layout(read.declaration, read.headers))
         features = dataclasses.replace(ALL, **dict(flags))
-        return Plan(model, EngineConfig(V0_35, features, Cards.VOLTA, **engine))
+        return Plan(model, EngineConfig(features, Cards.VOLTA, **engine))
 
     return plan
 

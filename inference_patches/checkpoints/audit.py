@@ -23,9 +23,7 @@ def has_draft_layer(checkpoint: Checkpoint) -> bool:
     return checkpoint.has_gdn_layers and any(map(names.is_draft, checkpoint.headers))
 
 
-def check(
-    checkpoint: Checkpoint, selection: Selection, on_volta: bool, warn: Callable[[str], object]
-) -> Layout:
+def check(checkpoint: Checkpoint, selection: Selection, warn: Callable[[str], object]) -> Layout:
     """Returns the layout of what is loaded. `warn` hears of each check that cannot be made."""
     lacks_draft = checkpoint.headers and not has_draft_layer(checkpoint)
     if selection.draft and checkpoint.has_gdn_layers and lacks_draft:
@@ -35,8 +33,7 @@ def check(
         )
     layout = loaded_layout(checkpoint, selection)
     layout.check()
-    if on_volta:
-        layout.require_volta_kernels(checkpoint.has_gdn_layers)
+    layout.require_volta_kernels(checkpoint.has_gdn_layers)
     if reason := architecture.check(checkpoint, selection, layout.sizes()):
         warn(f"Its tensors were not compared with config.json, since {reason}.")
 

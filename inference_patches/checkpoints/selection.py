@@ -33,7 +33,7 @@ def _takes_images(options: Mapping[str, Any]) -> bool:
 
 
 def speculation_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    """--speculative-config, with what vLLM 0.35.0's shorthands for it give."""
+    """--speculative-config, with what vLLM's shorthands for it give."""
     shorthands = {"method": "method", "model": "model", "num_speculative_tokens": "tokens"}
     short = {key: options.get(f"spec_{name}") for key, name in shorthands.items()}
     given = {k.replace("-", "_"): v for k, v in (options.get("speculative_config") or {}).items()}

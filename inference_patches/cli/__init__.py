@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from inference_patches import releases, secret_options
+from inference_patches import secret_options, vllm_version
 from inference_patches.errors import SetupError
 from inference_patches.runtime import signals
 
@@ -18,6 +18,11 @@ _WITH_VLLM_ARGUMENTS = {
     *(("verify", "stream"), ("verify", "range"), ("bench", "token"), ("bench", "round")),
     ("bench", "agent"),
 }
+
+
+def _require_our_vllm(version: str) -> None:
+    if version != vllm_version.VERSION:
+        raise argparse.ArgumentTypeError(f"only {vllm_version.NAME} serves. Drop the option.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,12 +38,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, usage=usage, allow_abbrev=False
         )
         if usage:
-            added.add_argument(
-                "--vllm",
-                metavar="RELEASE",
-                choices=releases.BY_VERSION,
-                help="0.35.0 or 0.19.1; default: 0.35.0, unless the command needs the other",
-            )
+            added.add_argument("--vllm", type=_require_our_vllm, help=argparse.SUPPRESS)
             added.add_argument(
                 "--speculation",
                 metavar="CHOICE",
@@ -52,14 +52,14 @@ def _parser() -> argparse.ArgumentParser:
         "Serve MODEL, a folder or hub name, with the doctor's settings; without one, a small "
         "random model. Other arguments go to `vllm serve`, and win over those settings.",
         usage="inference-patches serve [MODEL | --demo chat] [--speculation CHOICE] "
-        "[--vllm RELEASE] [vLLM arguments]",
+        "[vLLM arguments]",
     )
     serve.add_argument("--demo", metavar="chat", help="serve a small model that talks")
     doctor = command(
         "doctor",
         "Check this machine and MODEL, a folder or hub name, and print a launch command.",
         usage="inference-patches doctor [MODEL] [--gpus NxGB] [--json] [--speculation CHOICE] "
-        "[--vllm RELEASE] [vLLM arguments]",
+        "[vLLM arguments]",
     )
     doctor.add_argument(
         "--gpus", metavar="NxGB", help="plan for other V100s, such as 4x16, 4x16:pairs or 2x32:pcie"
@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         "MODEL's sampled output with the fusions on and off, and speculation with plain "
         "decoding. `verify range` shows how near its activations come to FP16's limit.",
         usage="inference-patches verify [SUITE | {stream,range} MODEL [vLLM arguments]] "
-        "[--json FILE] [--vllm RELEASE]",
+        "[--json FILE]",
     )
     verify.add_argument("suite", nargs="?", metavar="SUITE", help="such as linear; default: all")
     verify.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         "your checkpoint as `serve` would run it, with the fusions on and off, and `bench round "
         "MODEL` with each kind of speculation. `bench agent` replays a coding agent's turns.",
         usage="inference-patches bench {SUITE | {token,round} MODEL | agent [TRACE] [MODEL]} "
-        "[vLLM arguments] [--json FILE] [--vllm RELEASE]",
+        "[vLLM arguments] [--json FILE]",
     )
     bench.add_argument(
         "suite",
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         "report",
         "Run the checks and the main benchmarks, with a MODEL its own too, and write one page to "
         "share. It holds no path, host name or key, and nothing is sent.",
-        usage="inference-patches report [MODEL [vLLM arguments]] [--output FILE] [--vllm RELEASE]",
+        usage="inference-patches report [MODEL [vLLM arguments]] [--output FILE]",
     )
     report.add_argument(
         "--output",
@@ -113,7 +113,6 @@ def _parse(words: list[str]) -> argparse.Namespace:
     options, rest = parser.parse_known_args([word for word in words if word not in topics])
     named = [options.model] if getattr(options, "model", None) else []
     options.words, options.arguments = words, named + rest + topics
-    options.release = releases.BY_VERSION.get(getattr(options, "vllm", ""))
     purpose = options.command, getattr(options, "suite", None)
     if getattr(options, "speculation", None) is not None and not (
         purpose in _WITH_VLLM_ARGUMENTS and (options.arguments or purpose[1] is None)

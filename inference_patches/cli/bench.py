@@ -6,16 +6,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from inference_patches import suites
-from inference_patches.cli import output, release
+from inference_patches.cli import command_line, output
 from inference_patches.errors import SetupError
 from inference_patches.runtime import devices, inventory, native
-
-# The suites that run code of vLLM's, and why each would need the older release.
-_RELEASE_REASONS = {
-    **dict.fromkeys(("agent", "gdn", "hc", "round")),
-    **dict.fromkeys(("linear", "token"), "it has Marlin, the baseline"),
-    **dict.fromkeys(("attention", "context"), "its Triton kernels are the baseline"),
-}
 
 
 def _take_trace(options: Namespace) -> dict[str, Path]:
@@ -37,12 +30,9 @@ def run(options: Namespace) -> int:
     inventory.choose_cards()
     if not (cards := devices.gpus()):
         raise SetupError("bench times kernels and needs a GPU. `verify` runs without one.")
-    line = release.for_servers(options, f"bench {options.suite}") if options.arguments else None
-    if not line and (options.release or options.suite in _RELEASE_REASONS):
-        status = release.rerun_elsewhere(options, _RELEASE_REASONS.get(options.suite))
-        if status is not None:
-            return status
-
+    line = (
+        command_line.for_servers(options, f"bench {options.suite}") if options.arguments else None
+    )
     report = bench(cards[0], line, **trace) if line else bench(cards[0], **trace)
     device, kernel_hash = devices.describe(cards[0], options.suite), native.kernel_hash()
     print(f"{options.suite} on {device}, kernels {kernel_hash}\n")

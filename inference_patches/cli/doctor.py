@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from tabulate import tabulate
 
-from inference_patches.cli import release
+from inference_patches.cli import command_line
 from inference_patches.errors import printable
 from inference_patches.runtime import inventory
 from inference_patches.serving import doctor
@@ -51,8 +51,7 @@ def _as_json(diagnosis: Diagnosis, command: Launch | None) -> str:
 
 def run(options: Namespace) -> int:
     imagined = inventory.imagined(options.gpus) if options.gpus is not None else []
-    line = release.command_line(options, len(imagined) or None)
-    choices = options.release, options.speculation
-    diagnosis, command = doctor.examine(line.model, line.words, imagined, *choices)
+    line = command_line.read(options)
+    diagnosis, command = doctor.examine(line.model, line.words, imagined, options.speculation)
     print((_as_json if options.json else _as_text)(diagnosis, command))
     return 1 if diagnosis.faults() else 0

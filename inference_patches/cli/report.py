@@ -10,7 +10,7 @@ from typing import Any
 
 from inference_patches import secret_options
 from inference_patches.checkpoints import files
-from inference_patches.cli import output, release
+from inference_patches.cli import command_line, output
 from inference_patches.errors import SetupError
 from inference_patches.reporting import page, privacy, steps
 from inference_patches.reporting.steps import Outcome, Step
@@ -68,8 +68,8 @@ def run(options: Namespace) -> int:
         raise SetupError("--output names the page, such as report.md. Its JSON goes beside it.")
     for file in (page_file, json_file):
         output.require_writable(file, "--output")
-    line = release.command_line(options)
-    arguments.close_parsers()
+    line = command_line.read(options)
+    arguments.close_parser()
     if line.words and not line.model:
         raise SetupError("vLLM's arguments go with a MODEL: `report MODEL [vLLM arguments]`.")
     scrubber, planned = _scrubber(options, line), _steps(options, line)

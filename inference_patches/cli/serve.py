@@ -8,9 +8,8 @@ import sys
 from argparse import Namespace
 from typing import NoReturn
 
-from inference_patches import releases
 from inference_patches.checkpoints import download, files, selection
-from inference_patches.cli import release
+from inference_patches.cli import command_line
 from inference_patches.cli.doctor import describe
 from inference_patches.errors import SetupError
 from inference_patches.runtime import address, signals
@@ -61,7 +60,7 @@ def _download(model: str, given: arguments.Options) -> bool:
 
 
 def _become(program: str, words: list[str]) -> NoReturn:
-    arguments.close_parsers()
+    arguments.close_parser()
     sys.stdout.flush()
     signals.hold()
     os.execv(program, [program, "serve", *words])
@@ -69,16 +68,14 @@ def _become(program: str, words: list[str]) -> NoReturn:
 
 def run(options: Namespace) -> int:
     if any(word.startswith("--help=") for word in options.arguments):
-        _become(launch.vllm_program(releases.installed()), options.arguments)
-    line = release.command_line(options)
+        _become(launch.vllm_program(), options.arguments)
+    line = command_line.read(options)
     with address.claimed({"host": address.LOOPBACK, **line.options}):
         _serve(options, *_model_and_words(line, options.demo))
 
 
 def _serve(options: Namespace, model: str, words: list[str]) -> NoReturn:
-    examine = functools.partial(
-        doctor.examine, model, words, (), options.release, options.speculation
-    )
+    examine = functools.partial(doctor.examine, model, words, (), options.speculation)
     diagnosis, command = examine()  # from the headers, so that a fault costs no download
     if command and _download(model, command.options):
         diagnosis, command = examine()

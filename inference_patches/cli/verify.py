@@ -9,7 +9,7 @@ import torch
 from tabulate import tabulate
 
 from inference_patches import suites
-from inference_patches.cli import output, release
+from inference_patches.cli import command_line, output
 from inference_patches.runtime import devices, native
 from inference_patches.serving.arguments import CommandLine
 from inference_patches.suites import headroom, stream
@@ -89,12 +89,9 @@ def _check_operators(chosen: Mapping[str, Callable[..., Any]], suite: str | None
 def run(options: Namespace) -> int:
     output.require_writable(options.json)
     if on_a_model := {"range": _show_range, "stream": _compare_streams}.get(options.suite):
-        document = on_a_model(release.for_servers(options, f"verify {options.suite}"))
+        document = on_a_model(command_line.for_servers(options, f"verify {options.suite}"))
     else:
         chosen = suites.find("verify", options.suite)
-        needs_vllm = options.release or "gdn" in chosen  # the only suite that runs code of vLLM's
-        if needs_vllm and (status := release.rerun_elsewhere(options)) is not None:
-            return status
         document = _check_operators(chosen, options.suite)
     output.write(options.json, {"kernel_hash": native.kernel_hash(), **document})
     return 0 if document["ok"] else 1

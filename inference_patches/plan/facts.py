@@ -10,7 +10,6 @@ import torch
 from inference_patches.checkpoints import drafter
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.envs import FeatureFlags
-from inference_patches.releases import Release
 
 
 class Cards(Enum):
@@ -21,7 +20,6 @@ class Cards(Enum):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    release: Release
     flags: FeatureFlags
     cards: Cards
     ranks: int = 1
@@ -41,8 +39,7 @@ class EngineConfig:
     @property
     def has_newer_kernels(self) -> bool:
         """Whether vLLM's kernels for Turing and later can run beside our routes."""
-        loads_libraries = self.release.has_volta_kernels or not self.flags.in_fp16
-        return self.cards is Cards.NEWER and loads_libraries
+        return self.cards is Cards.NEWER and not self.flags.in_fp16
 
 
 class Heads(NamedTuple):

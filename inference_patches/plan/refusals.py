@@ -1,25 +1,52 @@
 """What stops a start before any layer is built. `doctor` and the plugin both ask."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from inference_patches import envs
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.plan.facts import Cards
 from inference_patches.plan.routes import Plan
-from inference_patches.releases import V0_19, V0_35, Release
 
+_STOCK = "serve it with stock vLLM 0.19.1, from an environment of its own"
 NO_EXPERTS = (
-    f"On a V100 {V0_35} has no kernels for experts, and ours take those of Qwen's GDN models, with "
-    f"{envs.QUANT_LINEAR.name}=1. For other 16-bit ones, use {V0_19}."
+    "On a V100 vLLM has no kernels for experts, and ours take those of Qwen's GDN models, with "
+    f"{envs.QUANT_LINEAR.name}=1. For another mixture in 16 bits, {_STOCK}."
 )
+# What needs vLLM's compiled libraries, and what to do without it.
+_COMPILED_OPTIONS = {
+    "enable_sleep_mode": "stop the server to free the cards",
+    "kv_offloading_size": "take --kv-cache-dtype fp8_e4m3 for twice the cache",
+    "kv_transfer_config": "take --kv-cache-dtype fp8_e4m3 for twice the cache",
+}
 
 
-def check_flags(flags: envs.FeatureFlags, release: Release, admits_any_device: bool) -> None:
-    if flags.hyper_connection and not release.has_hyper_connections:
+def check_options(given: Mapping[str, Any]) -> None:
+    """Those of `vllm serve`, on our platform."""
+    for name in filter(given.get, _COMPILED_OPTIONS):
         raise SetupError(
-            f"{envs.HC_FUSED.name}=1 needs {V0_35}, and {release} has no hyper-connection models. "
-            "Unset the flag, or let `inference-patches serve` choose the release."
+            f"--{name.replace('_', '-')} needs vLLM's compiled libraries, which have no code for "
+            f"a V100. Drop the option, and {_COMPILED_OPTIONS[name]}."
         )
+
+
+def check_compilation(mode: int | None) -> None:
+    if mode:
+        raise SetupError("On Volta vLLM runs without torch.compile: drop the `mode` of -cc.")
+
+
+def check_routes(flags: envs.FeatureFlags) -> None:
+    """Where vLLM's own platform cannot load."""
+    if not flags.in_fp16:
+        raise SetupError(
+            "vLLM's own kernels need a newer GPU and torch, and no route of inference-patches is "
+            f"on. Set {envs.DECODE_FUSED.name}=1, or use `inference-patches serve`."
+        )
+
+
+def check_flags(flags: envs.FeatureFlags, admits_any_device: bool) -> None:
     if flags.host_embedding and not flags.in_fp16:
         raise SetupError(
             f"{envs.HOST_EMBEDDING.name}=1 needs {envs.QUANT_LINEAR.name}=1: set both, or neither."
@@ -32,11 +59,6 @@ def check_flags(flags: envs.FeatureFlags, release: Release, admits_any_device: b
         )
 
 
-def check_speculation(is_asked_for: bool, has_gpu: bool) -> None:
-    if is_asked_for and not has_gpu:
-        raise SetupError("Speculation needs a GPU, and none is visible. Serve without it.")
-
-
 def check_target_of_dflash2(plan: Plan) -> None:
     if not plan.model.has_plain_gdn_stack:
         raise SetupError(
@@ -44,16 +66,13 @@ def check_target_of_dflash2(plan: Plan) -> None:
         )
 
 
-def check_quantization(
-    method: str, is_ours: bool, flags: envs.FeatureFlags, release: Release
-) -> None:
+def check_quantization(method: str, is_ours: bool, flags: envs.FeatureFlags) -> None:
     """Of a quantised checkpoint, where vLLM's kernels for newer cards cannot run."""
-    if not (is_ours or release.has_volta_kernels):
+    if not is_ours:
         raise CheckpointError(
-            f"On a V100 {release} has no kernel for {method}. Take an FP8 or NVFP4 checkpoint, or "
-            f"for GPTQ, {V0_19}."
+            f"On a V100 vLLM has no kernel for {method}. Take an FP8 or NVFP4 checkpoint."
         )
-    if is_ours and not flags.linear:
+    if not flags.linear:
         raise SetupError(f"On a V100 this checkpoint needs {envs.QUANT_LINEAR.name}=1.")
 
 
@@ -66,7 +85,7 @@ def check(plan: Plan) -> None:
     if model.has_hyper_connections and not flags.decoder:
         needed = f"{envs.QUANT_LINEAR.name}=1 and {envs.ATTENTION.name}=1"
         raise SetupError(f"In FP16, a model with hyper-connections needs {needed}.")
-    if model.has_gdn_experts and not (flags.linear or engine.release.has_volta_kernels):
+    if model.has_gdn_experts and not flags.linear:
         raise SetupError(NO_EXPERTS)
     if engine.cards is not Cards.NONE and "FLASH" in (engine.attention_backend or ""):
         raise SetupError(

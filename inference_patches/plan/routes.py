@@ -107,10 +107,8 @@ class Plan:
     def attention(self, heads: Heads) -> Route:
         engine, backend = self.engine, self.engine.attention_backend
         reason = contracts.of_attention(heads, engine)
-        if engine.cards is Cards.NONE:  # which has only our reference, flag or not
-            if reason:
-                raise SetupError(f"The CPU reference has no such attention ({reason}): use a GPU.")
-        elif not engine.flags.attention:
+        # A CPU takes our reference, flag or not, since it can only interpret vLLM's kernel.
+        if not engine.flags.attention and engine.cards is not Cards.NONE:
             reason = _FLAG_OFF
         elif backend not in (None, "TRITON_ATTN"):
             reason = f"the backend is {backend}"
@@ -250,18 +248,11 @@ class Plan:
 
     def experts(self, block: str) -> Route:
         scheme, engine = self.experts_scheme(block), self.engine
-        vllm_can = engine.release.has_volta_kernels
         if isinstance(scheme, str):
             reason = "they are not FP8 or NVFP4"
-        elif scheme is UNQUANTIZED and vllm_can:
-            reason = "not quantised"
-        elif refusal := contracts.of_experts(self.model, engine, scheme):
-            reason, vllm_can = refusal, engine.has_newer_kernels
-        else:
+        elif not (reason := contracts.of_experts(self.model, engine, scheme) or ""):
             return Route(scheme.format)
-        if not vllm_can:
-            raise SetupError(f"On a V100 only our kernels run these experts, and here {reason}.")
-        return Route("host", reason)
+        raise SetupError(f"On a V100 only our kernels run these experts, and here {reason}.")
 
     def _peer_refusal(self) -> str | None:
         if self.engine.cards is Cards.NONE:
@@ -291,8 +282,7 @@ class Plan:
     @property
     def replaces_small_collectives(self) -> bool:
         """vLLM's own are compiled."""
-        engine = self.engine
-        return engine.ranks > 1 and engine.flags.in_fp16 and not engine.release.has_volta_kernels
+        return self.engine.ranks > 1 and self.engine.flags.in_fp16
 
     @property
     def has_hyper_connections(self) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from inference_patches.errors import SetupError
-from inference_patches.releases import Release
 
 Options = Mapping[str, Any]  # of `vllm serve`
 Config = dict[str, Any]  # empty: off
@@ -59,9 +58,9 @@ def _schedule(most_drafts: int) -> list[tuple[int, int, int]]:
     return [*ranges, (first, first, 0)]
 
 
-def tuned(config: Config, release: Release) -> Config:
-    """With what makes a round cheap, where the release has it."""
-    if not (config and release.speculates_in_graphs):
+def tuned(config: Config) -> Config:
+    """With what makes a round cheap."""
+    if not config:
         return config
     return {
         **config,

@@ -67,16 +67,12 @@ def _joins_qkv(plan: Plan, layer: str) -> bool:
 
 
 def _linears(plan: Plan, layers: list[str]) -> Iterator[Route]:
-    engine = plan.engine
     for layer in layers:
         router = _ROUTER.fullmatch(layer) if plan.has_experts else None
         is_our_router = router and plan.experts(router[1]).is_ours
         if _PARTS.search(layer) or is_our_router or _joins_qkv(plan, layer):
             continue
-        yield (route := plan.linear(layer, plan.model.layout.layer_scheme(layer)))
-        is_split = engine.has_lora and engine.release.splits_qkvz_for_lora
-        if is_split and layer.endswith("in_proj_qkvz"):
-            yield route
+        yield plan.linear(layer, plan.model.layout.layer_scheme(layer))
 
 
 def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) -> Iterator[Taken]:

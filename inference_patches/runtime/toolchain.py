@@ -1,6 +1,5 @@
-"""Whether the installed torch, vLLM and Triton can give a V100 code. Imports none of vLLM."""
+"""Whether the installed torch and Triton can give a V100 code."""
 
-import functools
 import os
 import re
 import subprocess
@@ -10,7 +9,6 @@ from pathlib import Path
 import torch
 
 from inference_patches.errors import SetupError
-from inference_patches.releases import V0_35, installed_version
 
 _REINSTALL = "Install this package's `vllm` extra into a fresh environment."
 
@@ -38,19 +36,6 @@ def require_volta_torch() -> str:
             + _REINSTALL
         )
     return f"torch {torch.__version__} has sm_70 code"
-
-
-@functools.cache  # listing the library takes a second
-def require_volta_vllm(version: str | None = None) -> str:
-    if (version or installed_version()) == V0_35.version:
-        return "none of this vLLM's compiled libraries is loaded"
-    lister, library = (
-        _file_of("triton", "backends/nvidia/bin/cuobjdump"),
-        _file_of("vllm", "_C.abi3.so"),
-    )
-    if "sm_70" not in _output(lister, "--list-elf", str(library)):
-        raise SetupError(f"This build of vLLM has no sm_70 code. {_REINSTALL}")
-    return "vLLM has sm_70 code"
 
 
 def require_volta_assembler() -> str:

@@ -1,1 +1,1 @@
-"""What runs before and beside vLLM: arguments, the choice of release, the doctor, the launch."""
+"""What runs before and beside vLLM: arguments, the doctor, the launch."""

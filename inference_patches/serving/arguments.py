@@ -1,15 +1,16 @@
-"""Reads a command line as a release of vLLM does, by asking that release's own parser."""
+"""Reads a command line as vLLM does, by asking its own parser."""
 
+import functools
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inference_patches import envs
 from inference_patches.errors import SetupError
-from inference_patches.releases import Release
 from inference_patches.serving import environment
 
 Options = Mapping[str, Any]  # by the parser's names, such as max_model_len, with its types
@@ -28,12 +29,13 @@ class CommandLine(NamedTuple):
 class _Parser:
     """Stays for further lines, as it takes seconds to start."""
 
-    def __init__(self, release: Release) -> None:
+    def __init__(self) -> None:
+        environment.require_vllm()
         ours = {flag.name for flag in envs.VLLM_FLAGS}
         variables = {name: value for name, value in os.environ.items() if name not in ours}
-        self._release, self._log = release, tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process: Any = subprocess.Popen(
-            [environment.python(release), "-m", "inference_patches.hosts.vllm.parser"],
+            [sys.executable, "-m", "inference_patches.hosts.vllm.parser"],
             env=variables | {"CUDA_VISIBLE_DEVICES": ""},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -45,41 +47,36 @@ class _Parser:
         request = {"question": question, "details": details, "folder": os.getcwd()}
         self.process.stdin.write(json.dumps(request).encode() + b"\n")
         if not (line := self.process.stdout.readline()):
-            del _parsers[self._release]
+            _parser.cache_clear()
             self._log.seek(0)
             last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise SetupError(f"{self._release} does not load: {last}")
+            raise SetupError(f"vLLM does not load: {last}")
         if "error" in (reply := json.loads(line)):
             cause = " ".join(reply["error"].split()).rstrip(".")
-            raise ArgumentError(f"{self._release} refuses these arguments: {cause}.")
+            raise ArgumentError(f"vLLM refuses these arguments: {cause}.")
         return reply
 
 
-_parsers: dict[Release, _Parser] = {}
+_parser = functools.cache(_Parser)
 
 
-def close_parsers() -> None:
-    while _parsers:
-        with _parsers.popitem()[1].process as process:
+def close_parser() -> None:
+    if _parser.cache_info().currsize:
+        with _parser().process as process:
             process.kill()
+        _parser.cache_clear()
 
 
-def _parser(release: Release) -> _Parser:
-    if release not in _parsers:
-        _parsers[release] = _Parser(release)
-    return _parsers[release]
-
-
-def knows_model(release: Release, architectures: Sequence[str], model_type: str) -> dict[str, bool]:
+def knows_model(architectures: Sequence[str], model_type: str) -> dict[str, bool]:
     """Whether vLLM has code of its own for that `architecture`, and for that `model_type`."""
-    return dict(_parser(release).ask("knows_model", architectures, model_type))
+    return dict(_parser().ask("knows_model", architectures, model_type))
 
 
-def read(release: Release, words: Sequence[str], is_whole: bool = False) -> CommandLine:
+def read(words: Sequence[str], is_whole: bool = False) -> CommandLine:
     """`is_whole` says that nothing will be added, so an option that needs another must have it."""
     if len(words) < 2 and not any(word.startswith("-") for word in words):
         return CommandLine(words[0] if words else None, [], {})
-    line = CommandLine(**_parser(release).ask("validate" if is_whole else "read", words))
+    line = CommandLine(**_parser().ask("validate" if is_whole else "read", words))
     if not line.options.get("host", True):
         raise ArgumentError(
             "`host` is empty, which vLLM takes for every interface. Give 127.0.0.1 for this "

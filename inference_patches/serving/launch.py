@@ -7,10 +7,9 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from inference_patches import envs, releases, secret_options
+from inference_patches import envs, secret_options
 from inference_patches.errors import SetupError
 from inference_patches.hosts import vllm as plugin
-from inference_patches.releases import Release
 from inference_patches.runtime import address, native
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.serving import arguments, environment
@@ -52,10 +51,11 @@ class Launch:
         return address.url(self.options)
 
 
-def vllm_program(release: Release) -> str:
-    """The release's `vllm` command, even if its environment is not activated."""
-    if release is not releases.installed():
-        return str(environment.python(release).with_name("vllm"))
+def vllm_program() -> str:
+    """The `vllm` command, even if its environment is not activated."""
+    environment.require_vllm()
+    if folder := environment.aside():
+        return str(folder / "bin" / "vllm")
     program = shutil.which(
         "vllm", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     )
@@ -66,7 +66,7 @@ def vllm_program(release: Release) -> str:
 
 def require_plugin() -> None:
     """Raise unless the server that we start would run our code."""
-    releases.installed()
+    environment.require_vllm()
     native.bindings()
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and plugin.PLUGIN_NAME not in allowed.split(","):
@@ -113,6 +113,8 @@ def variables(
     """Where the user has set one, with that value."""
     flags = _route_flags(has_hyper_connections) | {envs.ANY_DEVICE: admits_any_device(gpus)}
     settings = SILENT if arguments.spans_machines(given) else SILENT | LOOPBACK
+    if folder := environment.aside():
+        settings = settings | {"PYTHONPATH": str(folder)}
     ours = {flag.name: str(int(on)) for flag, on in flags.items() if on or flag.is_set()}
     return ours | {name: os.environ.get(name, value) for name, value in settings.items()}
 
@@ -131,7 +133,6 @@ def _defaults(model: str, gpus: Sequence[Capability], given: Options) -> dict[st
 
 
 def compose(
-    release: Release,
     line: CommandLine,
     gpus: Sequence[Capability],
     chosen: Options,
@@ -143,5 +144,5 @@ def compose(
     added = {name: value for name, value in defaults.items() if name not in line.options}
     words, options = [*arguments.words_of(added), *line.words], added | dict(line.options)
     if line.words:
-        options = dict(arguments.read(release, words, is_whole=True).options)
-    return Launch(dict(settings), vllm_program(release), [model, *words], options)
+        options = dict(arguments.read(words, is_whole=True).options)
+    return Launch(dict(settings), vllm_program(), [model, *words], options)

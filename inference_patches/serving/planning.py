@@ -11,7 +11,6 @@ from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.plan import Cards, EngineConfig, Model, Plan
-from inference_patches.releases import Release
 from inference_patches.runtime.devices import VOLTA
 from inference_patches.serving import arguments, launch
 from inference_patches.serving.arguments import Options
@@ -30,15 +29,12 @@ def ranks(checkpoint: Checkpoint, layout: Layout, given: Options, cards: int) ->
     return int(given.get("tensor_parallel_size") or max(size for size in sizes if size <= most))
 
 
-def plan_of(
-    release: Release, checkpoint: Checkpoint, given: Options, gpus: Sequence[launch.Capability]
-) -> Plan:
+def plan_of(checkpoint: Checkpoint, given: Options, gpus: Sequence[launch.Capability]) -> Plan:
     layout = audit.loaded_layout(checkpoint, Selection(draft=True))
     model = Model(
         checkpoint.text_config, layout, bool(checkpoint.config.get("tie_word_embeddings"))
     )
     engine = EngineConfig(
-        release,
         launch.feature_flags(model.has_hyper_connections),
         Cards.NONE if not gpus else Cards.VOLTA if min(gpus) <= VOLTA else Cards.NEWER,
         ranks=given.get("tensor_parallel_size", 1),

@@ -10,7 +10,7 @@ import torch
 from inference_patches.formats.quantize import Integers, pack
 from inference_patches.formats.stored_linear import Stored
 from inference_patches.ops import linear, read_floor
-from inference_patches.suites import baselines
+from inference_patches.suites.baselines import marlin
 from inference_patches.suites.support import timing
 from inference_patches.suites.support.checks import Check, GuardedOutput, close_to_fp64, same_bits
 from inference_patches.suites.support.weights import (
@@ -109,11 +109,11 @@ def _bench_layer(name: str, tokens: int, device: torch.device) -> dict[str, Any]
     x = random_activations(tokens, columns, device)
     contenders: dict[str, Callable[[], timing.Call]] = {
         "ours": lambda: partial(linear.linear, x, pack(stored)),
-        "marlin": lambda: partial(baselines.marlin(stored, columns), x),
+        "marlin": lambda: partial(marlin.linear(stored, columns), x),
         "cublas": lambda: partial(torch.mm, x, random_activations(rows, columns, device).T),
         "floor": lambda: read_floor.reader(size, device),
     }
-    if not baselines.has_marlin(device):
+    if not marlin.is_available(device):
         del contenders["marlin"]
     return timing.timed_row(f"{name} M={tokens}", contenders, size)
 
@@ -136,11 +136,11 @@ def _bench_int4_layer(name: str, tokens: int, device: torch.device) -> dict[str,
     x, size = random_activations(tokens, columns, device), stored_bytes(int4)
     contenders: dict[str, Callable[[], timing.Call]] = {
         "ours": lambda: partial(linear.linear, x, pack(int4)),
-        "marlin": lambda: partial(baselines.marlin(int4, columns), x),
+        "marlin": lambda: partial(marlin.linear(int4, columns), x),
         "nvfp4": lambda: partial(linear.linear, x, pack(nvfp4)),
         "floor": lambda: read_floor.reader(size, device),
     }
-    if not baselines.has_marlin(device):
+    if not marlin.is_available(device):
         del contenders["marlin"]
     return timing.timed_row(f"{name} INT4 M={tokens}", contenders, size)
 

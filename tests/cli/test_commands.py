@@ -77,7 +77,7 @@ def test_a_written_guard_spoils_the_result():
         (["bench", "token", "model", "-tp", "4", "--json", "x"], {}, "needs a GPU"),
         pytest.param(["verify", "stream", "-tp", "4"], {}, "Name the", marks=pytest.mark.full),
         (["bench", "round", "--speculation", "mtp"], {}, "goes with a MODEL"),
-        (["serve", "--vllm", "0.20.0"], {}, "invalid choice"),
+        (["serve", "--vllm", "0.19.1"], {}, "only vLLM 0.35.0 serves. Drop the option"),
         (["bench", "linear", "-tp", "4"], {}, "unrecognized arguments"),
         (["bench", "gdn", "--json", "/no/such/folder/x"], {}, "not a file in an existing folder"),
         (["serve", "./no-such-model"], {}, "it has no config.json"),

@@ -24,14 +24,13 @@ def host(tmp_path_factory):
             envs.ANY_DEVICE,
         ):
             patch.setenv(flag.name, "1")
+        for name in ("Stream", "Event"):  # which some layers make as they are built
+            patch.setattr(torch.cuda, name, type(name, (), {"__init__": lambda *_, **__: None}))
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.distributed import parallel_state
         from vllm.plugins import load_general_plugins
 
         load_general_plugins()
-        from inference_patches.hosts.vllm.platform.cpu_worker import use_references
-
-        use_references()
         with set_current_vllm_config(VllmConfig()):
             rendezvous = (tmp_path_factory.mktemp("ranks") / "file").as_uri()
             parallel_state.init_distributed_environment(1, 0, rendezvous, 0, "gloo")
@@ -39,7 +38,6 @@ def host(tmp_path_factory):
         yield parallel_state
         parallel_state.destroy_model_parallel()
         parallel_state.destroy_distributed_environment()
-        torch.compiler.set_stance("default")
 
 
 @pytest.fixture
@@ -48,19 +46,18 @@ def load(host, monkeypatch, caplog):
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model
+    from vllm.model_executor.models import registry
 
+    # To keep CUDA out, vLLM would look at each architecture in a process of its own.
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
     logger = logging.getLogger("vllm.inference_patches")
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
 
-    def load(folder, ranks=1, rank=0, adjust=lambda config: None, can_speculate=True, **arguments):
-        if can_speculate:  # a CPU loads a draft well enough
-            monkeypatch.setattr(
-                "inference_patches.hosts.vllm.platform.machine.admit_speculation", bool
-            )
+    def load(folder, ranks=1, rank=0, adjust=lambda config: None, **arguments):
         monkeypatch.setattr(host.get_tp_group(), "world_size", ranks)
         monkeypatch.setattr(host.get_tp_group(), "rank_in_group", rank)
         arguments = {"tensor_parallel_size": ranks, "language_model_only": True} | arguments
         config = EngineArgs(model=str(folder), **arguments).create_engine_config()
+        monkeypatch.setattr(logger, "handlers", [caplog.handler])  # vLLM has just reset them
         model_config = adjust(config) or config.model_config
         with set_current_vllm_config(config):
             model = get_model(vllm_config=config, model_config=model_config)

@@ -56,17 +56,15 @@ def test_an_unusable_scale_stops_only_an_e4m3_cache(load, checkpoint, tmp_path, 
     ],
 )
 def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
-    load, checkpoint, monkeypatch, change, reason
+    load, checkpoint, change, reason
 ):
     from vllm.config import set_current_vllm_config
 
     from inference_patches.hosts.vllm.layers import attention
     from inference_patches.hosts.vllm.planning import plan_of
-    from inference_patches.hosts.vllm.platform import machine
 
     loaded = load(checkpoint)
     layer = attention_of(loaded)
-    monkeypatch.setattr(machine, "has_gpu", lambda: True)
     plain = {"num_heads": 4, "head_size": 64, "scale": 1, "num_kv_heads": 2, "alibi_slopes": None}
     plain |= {"sliding_window": None, "kv_cache_dtype": "auto"}
     with set_current_vllm_config(loaded.config):
@@ -75,6 +73,5 @@ def test_a_layer_outside_the_contract_keeps_tritons_kernel_and_says_why(
         taken = layer.routes_taken["attention"]
         assert not taken.is_ours and reason in taken.reason
 
-        monkeypatch.setattr(machine, "is_volta", lambda: True)
         with pytest.raises(SetupError, match="Use --kv-cache-dtype auto"):
             attention.VoltaAttention(**plain | change | {"kv_cache_dtype": "fp8"})

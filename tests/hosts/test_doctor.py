@@ -12,7 +12,7 @@ from inference_patches.formats.quantize import quantize
 from inference_patches.runtime import toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
 from inference_patches.serving import doctor
-from tests.support import layouts, newer_host
+from tests.support import layouts
 from tests.support.checkpoints import altered, small_mistral
 from tests.support.doctor import examine, messages
 from tests.support.published import write_hollow_27b, write_hollow_flash_next
@@ -206,7 +206,6 @@ def test_cards_that_cannot_be_read(typed, capsys):
 
 
 @pytest.mark.full
-@newer_host.NEEDED
 def test_published_flash_next_fits_four_cards_of_32_gb_with_its_table_in_host_memory(
     tmp_path,
 ):

@@ -12,11 +12,10 @@ from inference_patches.runtime.ranks import link_trial
 from inference_patches.runtime.ranks.link_trial import Outcome
 from inference_patches.runtime.ranks.topology import Link, Wiring
 from inference_patches.serving import doctor
-from tests.support import newer_host
 from tests.support.doctor import examine, messages
 from tests.support.published import write_hollow_27b
 
-pytestmark = [pytest.mark.usefixtures("no_gpu"), newer_host.NEEDED]
+pytestmark = pytest.mark.usefixtures("no_gpu")
 README = (Path(__file__).parents[2] / "README.md").read_text()
 HOST_EMBEDDING = "VLLM_SM70_HOST_EMBEDDING"
 NO_P2P, NO_SHM = "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"

@@ -6,16 +6,14 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 
-from inference_patches.releases import V0_19
 from inference_patches.runtime.inventory import imagined
 from inference_patches.synthetic import shapes
 from inference_patches.synthetic.drafter import write_drafter
-from tests.support import newer_host
 from tests.support.checkpoints import altered, with_draft_layer
 from tests.support.doctor import examine, messages
 from tests.support.drafting import SMALL
 
-pytestmark = [pytest.mark.usefixtures("no_gpu"), newer_host.NEEDED]
+pytestmark = pytest.mark.usefixtures("no_gpu")
 CARD = imagined("1x16")
 
 
@@ -46,7 +44,6 @@ def test_mtp_comes_with_the_prefix_cache_and_fewer_drafts_for_more_clients(
     ("choice", "reason"),
     [
         ({"speculation": "off"}, "off"),
-        ({"asked": V0_19}, "a round is slow on vLLM 0.19.1"),
         ({"typed": "-pp 2"}, "pipeline stages"),
         ({"typed": "--enable-prompt-embeds"}, "--enable-prompt-embeds is given"),
     ],
@@ -102,7 +99,6 @@ def test_dflash2_needs_no_draft_layer(checkpoint, tmp_path, ranks):
         ("another model's", "whose hidden size is 512, not 256"),
         ("a lost tensor", "fc.weight is missing"),
         ("a lost value", "lacks a value"),
-        ("the older release", "needs vLLM 0.35.0"),
     ],
 )
 def test_a_drafter_that_cannot_run_is_one_fault(checkpoint, tmp_path, damage, message):
@@ -116,20 +112,10 @@ def test_a_drafter_that_cannot_run_is_one_fault(checkpoint, tmp_path, damage, me
         config = json.loads((tmp_path / "config.json").read_text())
         del config["dflash_config"]["target_layer_ids"]
         (tmp_path / "config.json").write_text(json.dumps(config))
-    asked = V0_19 if damage == "the older release" else None
-    diagnosis, _ = examine(checkpoint, CARD, asked=asked, speculation=f"dflash2:{tmp_path}")
+    diagnosis, _ = examine(checkpoint, CARD, speculation=f"dflash2:{tmp_path}")
     assert [message in fault.message for fault in diagnosis.faults()] == [True]
 
 
 @pytest.mark.parametrize("typed", ["--max-num-batched-tokens 512", "--no-enable-chunked-prefill"])
-@pytest.mark.parametrize("asked", [V0_19, None], ids=str)
-def test_prefix_caching_stays_off_where_a_chunk_holds_no_block(drafting, typed, asked):
-    assert not examine(drafting, CARD, typed, asked)[1].get("enable_prefix_caching")
-
-
-def test_on_the_older_release_speculation_costs_the_prefix_cache(drafting):
-    both = "--enable-prefix-caching"
-    for typed, asked, is_warned in (("", V0_19, False), (both, V0_19, True), (both, None, False)):
-        diagnosis, options = examine(drafting, CARD, f"-sc.method mtp {typed}", asked)
-        assert ("Turn one of the two off" in messages(diagnosis, "warning")) == is_warned
-        assert bool(options.get("enable_prefix_caching")) == bool(typed)
+def test_prefix_caching_stays_off_where_a_chunk_holds_no_block(drafting, typed):
+    assert not examine(drafting, CARD, typed)[1].get("enable_prefix_caching")

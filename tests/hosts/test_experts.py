@@ -1,4 +1,4 @@
-"""A Qwen3.5-style mixture of experts through vLLM 0.19.1's real layers and loaders."""
+"""A Qwen3.5-style mixture of experts through vLLM's real layers and loaders."""
 
 import pytest
 import torch

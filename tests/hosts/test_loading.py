@@ -12,7 +12,7 @@ from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.plan import GdnPath
 from inference_patches.synthetic import shapes, writer
 from tests.oracles.model import stored_tensors
-from tests.support.checkpoints import LAYERS, altered, with_draft_layer
+from tests.support.checkpoints import LAYERS, altered, text_only, with_draft_layer
 from tests.support.loaded import assert_rank_holds_its_slices, read_back
 
 
@@ -56,6 +56,10 @@ def test_an_ignored_head_stays_16_bit(load, tmp_path):
     loaded = load(tmp_path)
     assert loaded.model.language_model.lm_head.packed_format == "fp16"
     assert "4 fp16, 10 fp8" in loaded.report
+
+
+def test_a_text_only_export_loads(load, checkpoint, tmp_path):
+    assert "decoder: 4 fused" in load(text_only(checkpoint, tmp_path / "model")).report
 
 
 def test_dummy_weights_load(load, checkpoint):
@@ -115,7 +119,7 @@ def test_lora_keeps_the_unfused_route(load, checkpoint):
     assert "GDN projection: 3 unfused (LoRA is on)" in load(checkpoint, enable_lora=True).report
 
 
-def test_speculation_keeps_the_fusions_and_its_draft_loads(load, checkpoint, tmp_path, caplog):
+def test_speculation_keeps_the_fusions_and_its_draft_loads(load, checkpoint, tmp_path):
     folder = with_draft_layer(checkpoint, tmp_path / "model")
 
     def speculating():
@@ -124,7 +128,6 @@ def test_speculation_keeps_the_fusions_and_its_draft_loads(load, checkpoint, tmp
 
     report = load(folder, **speculating()).report
     assert "decoder: 4 fused | gated norm: 3 one-pass | GDN projection: 3 fused" in report
-    assert "Speculation together with prefix caching" in caplog.text
     draft = load(folder, adjust=lambda c: c.speculative_config.draft_model_config, **speculating())
     assert "linear: 6 fp8 | decoder: 1 fused" in draft.report
 

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from inference_patches import releases
+from inference_patches import vllm_version
 from inference_patches.errors import SetupError
 
 ANY_DEVICE = {"VLLM_SM70_ANY_DEVICE": "1"}
@@ -51,28 +51,6 @@ def test_with_the_flags_off_the_host_is_untouched_and_a_misspelt_one_is_named():
     assert result.returncode == 0, result.stdout
     assert "hooks" not in result.stdout and "inference_patches.hosts.vllm" in result.stdout
     assert "QUANT_LINAER is not a flag" in result.stdout
-
-
-def test_registering_twice_is_harmless_and_every_flag_is_in_the_compile_cache_key():
-    result = load_plugins(
-        ANY_DEVICE | LINEAR,
-        after="""
-        import os, torch, vllm.envs
-        from inference_patches import envs
-        from inference_patches.hosts.vllm import register
-        from inference_patches.runtime import native
-        register()
-        assert not torch.cuda.is_initialized()
-        assert native.kernel_hash() in vllm.envs.compile_factors()["INFERENCE_PATCHES_BUILD"]
-        for flag in envs.VLLM_FLAGS:
-            keys = []
-            for value in "010":
-                os.environ[flag.name] = value
-                keys.append(vllm.envs.compile_factors())
-            assert keys[0] == keys[2] != keys[1], flag
-        """,
-    )
-    assert result.returncode == 0, result.stdout
 
 
 def test_the_projection_alone_stops_the_start_as_plugins_load():
@@ -125,23 +103,11 @@ def test_beside_a_fork_that_reads_the_same_flags_we_stay_inert():
 
 def test_another_vllm_version_is_refused(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: "0.20.0")
-    with pytest.raises(SetupError, match=r"0\.19\.1 or 0\.35\.0, and vLLM 0\.20\.0 is untested"):
-        releases.installed()
+    with pytest.raises(SetupError, match=r"is vLLM 0\.20\.0\. .* --no-deps vllm==0\.35\.0"):
+        vllm_version.require()
 
 
-@pytest.mark.parametrize(
-    ("version", "flags", "message"),
-    [
-        ("0.19.1", {}, "HC_FUSED=1 needs vLLM 0.35.0, and vLLM 0.19.1 has no hyper-connection"),
-        ("0.36.0", {}, "vLLM 0.36.0 is untested"),
-    ],
-)
-def test_a_route_that_the_host_lacks_stops_the_start(version, flags, message):
-    result = load_plugins(
-        flags | {"VLLM_SM70_HC_FUSED": "1"},
-        before=f"""
-        from inference_patches import releases
-        releases.installed_version = lambda: {version!r}
-        """,
-    )
-    assert result.returncode == 1 and message in result.stdout
+def test_starting_python_imports_no_torch():
+    script = "import sys; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "inference_patches.old_torch" in modules and "torch" not in modules

@@ -7,12 +7,14 @@ import time
 
 import psutil
 import pytest
+import requests
 
 from inference_patches import envs
+from inference_patches.errors import SetupError
 from inference_patches.suites.round import turn
 from tests.oracles import model
 from tests.support import agent, layouts, served
-from tests.support.checkpoints import small_mistral, unquantized
+from tests.support.checkpoints import small_mistral, with_draft_layer
 from tests.support.served import NO_GPU, Server
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
@@ -36,23 +38,58 @@ def listening_addresses(server):
 
 
 @pytest.fixture(scope="module")
-def one_rank(checkpoint, tmp_path_factory):
-    with start(
-        [*served.SERVE, checkpoint, served.COUNT_CACHED, served.ALL_LOGPROBS],
-        tmp_path_factory.mktemp("tp1"),
-    ) as server:
+def drafting(checkpoint, tmp_path_factory):
+    return with_draft_layer(checkpoint, tmp_path_factory.mktemp("draft") / "model")
+
+
+@pytest.fixture(scope="module")
+def its_oracle(drafting):
+    return model.load(drafting)
+
+
+@pytest.fixture(scope="module")
+def one_rank(drafting):
+    """The default set-up: with MTP and the prefix cache."""
+    with start([*served.SERVE, drafting, served.COUNT_CACHED], drafting.parent) as server:
         yield server
 
 
-def test_one_rank_agrees_with_transformers(one_rank, oracle):
-    (report,) = one_rank.route_reports()
+def test_one_rank_agrees_with_transformers(one_rank, its_oracle):
+    draft, report = sorted(one_rank.route_reports(), key=len)
+    assert "decoder: 1 fused" in draft
     assert served.PACKED in report and served.FUSED in report and "decoder: 4 fused" in report
-    assert served.worst_distance(one_rank, oracle) <= served.TOLERANCE
+    assert served.worst_distance(one_rank, its_oracle) <= served.TOLERANCE
+    assert sum(served.steps_by_accepted_drafts(one_rank)[1:]) > 0
 
 
-def test_the_comparison_fails_with_b_and_a_swapped(one_rank, checkpoint):
-    swapped = model.load(checkpoint, swap_b_and_a=True)
-    assert min(served.distances(swapped, served.complete(one_rank, 40))) > 10 * served.TOLERANCE
+@pytest.mark.parametrize(
+    "setting", [{"stop_token_ids": [10**8], "min_tokens": 1}, {"repetition_penalty": 1e-40}]
+)
+def test_a_setting_out_of_range_is_refused_and_the_server_goes_on(one_rank, setting):
+    with pytest.raises(SetupError, match="answered 400"):
+        one_rank.post("/v1/chat/completions", **HELLO, **setting)
+    assert one_rank.post("/v1/chat/completions", **HELLO)["usage"]["completion_tokens"] == 8
+
+
+def test_another_sites_page_may_not_call_it(one_rank):
+    asking = {"Origin": "https://site.example", "Access-Control-Request-Method": "POST"}
+    with requests.Session() as session:
+        session.trust_env = False
+        reply = session.options(f"{one_rank.url}/v1/chat/completions", headers=asking)
+    assert "access-control-allow-origin" not in reply.headers
+
+
+def test_codex_may_send_earlier_output_back_with_fewer_fields(one_rank):
+    said = [{"type": "output_text", "text": "I will look."}]
+    history = [
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},
+        {"type": "message", "role": "assistant", "content": said},
+        {"type": "function_call", "call_id": "1", "name": "shell", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "Done."},
+    ]
+    reply = one_rank.post("/v1/responses", input=history, max_output_tokens=2, store=False)
+    assert reply["usage"]["output_tokens"] == 2
 
 
 def test_chat_streams_what_it_answers_whole(one_rank):
@@ -62,8 +99,8 @@ def test_chat_streams_what_it_answers_whole(one_rank):
     assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == whole
 
 
-def test_an_image_request_agrees_with_transformers(one_rank, oracle, checkpoint):
-    assert served.image_distance(one_rank, oracle, checkpoint) <= served.TOLERANCE
+def test_an_image_request_agrees_with_transformers(one_rank, its_oracle, drafting):
+    assert served.image_distance(one_rank, its_oracle, drafting) <= served.TOLERANCE
 
 
 @pytest.mark.full
@@ -110,13 +147,14 @@ def is_alive(process):
 
 
 @pytest.mark.full
-def test_the_fusions_change_no_bit_of_a_sampled_stream(one_rank, checkpoint, oracle, tmp_path):
-    with start(
-        [*served.SERVE, checkpoint, served.ALL_LOGPROBS], tmp_path, served.FUSIONS_OFF
-    ) as unfused:
+def test_the_fusions_change_no_bit_of_a_sampled_stream(checkpoint, oracle, tmp_path):
+    command = [*served.SERVE, checkpoint, served.ALL_LOGPROBS]
+    with start(command, tmp_path) as fused:
+        digest = served.stream_digest(fused)
+    with start(command, tmp_path, served.FUSIONS_OFF) as unfused:
         assert unfused.route_reports()[0].count("unfused (its flag is off)") == 3
         assert served.worst_distance(unfused, oracle) <= served.TOLERANCE
-        assert len({served.stream_digest(server) for server in (one_rank, unfused)}) == 1
+        assert served.stream_digest(unfused) == digest
 
 
 @pytest.mark.full
@@ -131,22 +169,6 @@ def test_the_fusions_change_no_bit_of_a_sampled_stream(one_rank, checkpoint, ora
 def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
     with start([*served.SERVE, checkpoint, *arguments], tmp_path) as server:
         assert [served.FUSED in report for report in server.route_reports()] == [True] * ranks
-        assert served.worst_distance(server, oracle) <= served.TOLERANCE
-
-
-@pytest.mark.full
-def test_two_pipeline_stages_agree_with_transformers(checkpoint, oracle, tmp_path):
-    with start([*served.SERVE, checkpoint, "-pp=2", "--language-model-only"], tmp_path) as server:
-        assert ["decoder: 2 fused" in report for report in server.route_reports()] == [True] * 2
-        assert served.worst_distance(server, oracle) <= served.TOLERANCE
-
-
-@pytest.mark.full
-def test_an_fp16_model_gets_the_norm_alone(checkpoint, oracle, tmp_path):
-    flags = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "1", "VLLM_SM70_ANY_DEVICE": "1"}
-    folder = unquantized(checkpoint, tmp_path / "model")
-    with start([*served.plain_vllm_serve(), folder], tmp_path, flags) as server:
-        assert "3 one-pass | GDN projection: 3 unfused (its flag is off)" in server.log()
         assert served.worst_distance(server, oracle) <= served.TOLERANCE
 
 
@@ -175,8 +197,8 @@ def test_the_chat_demo_answers_and_agrees_with_transformers(tmp_path):
         assert max(served.distances(model.load(folder), served.complete(server, 40))) < 0.1
 
 
-def test_a_second_turn_reuses_the_cached_prefix(one_rank, oracle):
-    agent.assert_reuses_the_prefix(one_rank, oracle)
+def test_a_second_turn_reuses_the_cached_prefix(one_rank, its_oracle):
+    agent.assert_reuses_the_prefix(one_rank, its_oracle)
 
 
 def test_bench_round_times_a_second_turn_that_the_cache_served(one_rank, monkeypatch):

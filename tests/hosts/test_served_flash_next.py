@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from inference_patches import old_torch
 from inference_patches.errors import SetupError
-from inference_patches.releases import V0_35
 from tests.oracles.model import log_probabilities
 from tests.support import flash_next, served
 from tests.support.served import Server
@@ -18,7 +18,7 @@ from tests.support.served import Server
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.full,
-    served.needs(V0_35),
+    pytest.mark.skipif(old_torch.is_installed(), reason="needs vLLM's own torch"),
 ]
 
 TESTS = Path(__file__).parents[1]

@@ -1,4 +1,4 @@
-"""NVFP4 Flash-Next in FP16 and full graphs, taking a V100's code paths. Needs vLLM 0.35.0."""
+"""NVFP4 Flash-Next in FP16 and full graphs, taking a V100's code paths."""
 
 import contextlib
 import random
@@ -9,7 +9,6 @@ import psutil
 import pytest
 import torch
 
-from inference_patches.releases import V0_35
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import mixtures, served
@@ -18,7 +17,6 @@ from tests.support.served import Server
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.full,
-    served.needs(V0_35),
 ]
 
 ARGUMENTS = [

@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from inference_patches.releases import V0_19
 from inference_patches.synthetic import writer
 from inference_patches.synthetic.demo import demo_checkpoint
 from tests.oracles import model as oracles
 from tests.support import agent, clients, layouts, mixtures, near_ties, served, soak
 from tests.support.checkpoints import small_mistral, with_an_overflow, with_draft_layer
-from tests.support.served import DRAFTS, E4M3, MTP, NO_INDUCTOR, Server
+from tests.support.served import DRAFTS, E4M3, MTP, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 
@@ -24,7 +23,6 @@ SMALL = [*served.SMALL, served.COUNT_CACHED, served.ALL_LOGPROBS, served.PROBE]
 TEXT = [*SMALL, "--language-model-only"]
 # No power of two, and no multiple of 8, which vLLM's own sizes of graph would cover.
 BUSY = [*TEXT, f"--max-num-seqs={soak.CLIENTS + 4}", "--kv-cache-memory-bytes=1500000000"]
-FIRST_HOST = served.needs(V0_19)
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
 PAIRS = {"STANDIN_PAIRS": "1"}
 EXPANDABLE = "expandable_segments:True"
@@ -36,14 +34,12 @@ CASES = {
     "tp4-unfused": (4, TEXT, served.FUSIONS_OFF | {"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}),
     "pairs": (4, TEXT, PAIRS),
     "pairs-unfused": (4, TEXT, PAIRS | served.FUSIONS_OFF),
-    "no-inductor": (1, [*TEXT, *NO_INDUCTOR], {}),
     "busy": (1, BUSY, {}),
     "busy-drafting": (1, BUSY, {}),  # with a draft layer, and so `serve`'s own speculation
     "own-build": (1, [*TEXT, *MTP], {"STANDIN_OWN_BUILD": "1"}),
     "speculation": (1, [*TEXT, *MTP], {}),
     "invariant": (1, [*BUSY, "--no-enable-prefix-caching", "--speculation=off"], INVARIANT),
     "invariant-speculation": (1, [*TEXT, *MTP], INVARIANT),
-    "lora": (1, [*TEXT, "--enable-lora"], {"VLLM_SM70_ATTENTION": "0"}),
     # With no cache size given, vLLM profiles its graphs on a cache of two blocks.
     "one-sequence": (
         1,
@@ -52,19 +48,19 @@ CASES = {
     ),
     "tp1-e4m3": (1, [*TEXT, E4M3], {}),
     "tp4-e4m3": (4, [*TEXT, E4M3], {}),
-    "sliding-window": (1, [*SMALL, *NO_INDUCTOR], {}),
-    "odd-heads": (1, [*SMALL, *NO_INDUCTOR], {}),
+    "sliding-window": (1, SMALL, {}),
+    "odd-heads": (1, SMALL, {}),
     "experts": (1, TEXT, {}),
     "experts-tp2": (2, TEXT, {}),
     "experts-tp2-unfused": (2, TEXT, served.FUSIONS_OFF),
     "clients": (1, TEXT, clients.ENVIRONMENT),
     "clients-speculation": (2, [*TEXT, *MTP], clients.ENVIRONMENT),
-    "plain-decoder": (1, [*SMALL, *NO_INDUCTOR], {}),
+    "plain-decoder": (1, SMALL, {}),
     "chat": (1, SMALL, {}),
-    "gptq": (1, [*TEXT, *NO_INDUCTOR], {}),
+    "gptq": (1, TEXT, {}),
 }
 LAYOUTS = {layout.replace(" ", "-"): layout for layout in layouts.PUBLISHED}
-CASES |= dict.fromkeys(LAYOUTS, (1, [*TEXT, *NO_INDUCTOR], {}))
+CASES |= dict.fromkeys(LAYOUTS, (1, TEXT, {}))
 CASES["fp8-official"] = (2, TEXT, {})
 
 
@@ -137,7 +133,7 @@ def on(*groups):
     return pytest.mark.parametrize("names", [group.split() for group in groups], ids=groups)
 
 
-@on("no-inductor", "tp1", "one-sequence", "tp4", "pairs")
+@on("tp1", "one-sequence", "tp4", "pairs")
 def test_fused_route_agrees_with_transformers(names, ready, oracle):
     (server,), ranks = ready, CASES[names[0]][0]
     reports = server.route_reports()
@@ -158,31 +154,6 @@ def test_fused_route_agrees_with_transformers(names, ready, oracle):
 @on("tp1")
 def test_an_image_request_agrees_with_transformers(ready, oracle, checkpoint):
     assert served.image_distance(ready[0], oracle, checkpoint) <= served.TOLERANCE
-
-
-@FIRST_HOST
-@on("tp1")
-def test_against_one_compile_cache_the_route_follows_the_flags(ready, checkpoint, scratch):
-    caches = scratch / "tp1"
-    with (
-        start("tp1-unfused", checkpoint, caches, scratch / "restart-unfused.log") as unfused,
-        start("tp1", checkpoint, caches, scratch / "restart.log") as fused,
-    ):
-        restarts = [server.wait_until_ready() for server in (unfused, fused)]
-        assert ["Directly load" in server.log() for server in restarts] == [False, True]
-        graphs = [file.read_text() for file in caches.rglob("computation_graph.py")]
-        assert sorted("inference_patches.vllm_gdn_step" in graph for graph in graphs) == [
-            False,
-            True,
-        ]
-        assert len({served.stream_digest(server) for server in ready + restarts}) == 1
-
-
-@on("lora")
-def test_lora_keeps_the_unfused_route(ready, oracle):
-    assert "GDN projection: 3 unfused" in ready[0].route_reports()[0]
-    assert "attention: 1 host (its flag is off)" in ready[0].route_reports()[0]
-    assert served.worst_distance(ready[0], oracle) <= served.TOLERANCE
 
 
 @on("speculation", "own-build")
@@ -258,7 +229,6 @@ def test_a_mixture_of_experts_agrees_with_transformers(names, ready, checkpoint,
     assert near_ties.worst_distance(server, model) <= near_ties.LIMIT
 
 
-@FIRST_HOST
 @on("gptq")
 def test_gptq_passes_through_and_gets_the_norm(ready, checkpoint, scratch):
     (report,) = ready[0].route_reports()
@@ -316,7 +286,6 @@ def test_a_model_of_another_family_gets_our_attention(names, ready, checkpoint, 
     assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
-@FIRST_HOST
 @on("odd-heads")
 def test_a_layer_that_our_attention_cannot_take_keeps_tritons(ready, checkpoint, scratch):
     assert "attention: 2 host (heads are 96 wide" in ready[0].route_reports()[0]

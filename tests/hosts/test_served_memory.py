@@ -7,8 +7,6 @@ import sys
 import pytest
 import torch
 
-from inference_patches import releases
-from inference_patches.releases import V0_35
 from inference_patches.runtime.inventory import imagined
 from inference_patches.serving import doctor
 from inference_patches.serving.arguments import words_of
@@ -41,7 +39,6 @@ def test_a_tp2_rank_of_it_fills_its_context_in_16_gb(tmp_path):
     assert_serves_as_counted(tmp_path, "1x16")
 
 
-@served.needs(V0_35)
 def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
     (tmp_path / "model").mkdir()
     write_hollow_flash_next_rank(tmp_path / "model")
@@ -50,7 +47,7 @@ def test_a_tp4_rank_of_flash_next_on_32_gb_with_its_whole_context(tmp_path):
 
 def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
     folder, (card,) = tmp_path / "model", imagined(cards)
-    diagnosis, _ = doctor.examine(str(folder), imagined=[card], asked=releases.installed())
+    diagnosis, _ = doctor.examine(str(folder), imagined=[card])
     counted, arguments, routes = diagnosis.model, [str(folder)], None
     if is_hollow:  # with dummy weights `serve` reads no headers: it counts no memory and no linear
         routes = counted["routes"]

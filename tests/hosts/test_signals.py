@@ -10,13 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import newer_host, served
+from tests.support import served
 from tests.support.served import Server
 
 pytestmark = pytest.mark.full
 
 ARGUMENTS = ["-tp=2", "--distributed-executor-backend=mp", "--language-model-only"]
-ON_A_GPU = [*served.SMALL, *served.NO_INDUCTOR]
 
 
 def group_members(server):
@@ -48,15 +47,13 @@ def wait_for(condition, seconds):
 @pytest.fixture(
     params=[
         "cpu",
-        pytest.param("newer", marks=newer_host.NEEDED),
         pytest.param("gpu", marks=pytest.mark.gpu),
     ]
 )
 def start(request, checkpoint, tmp_path):
     serve, arguments, environment = {
         "cpu": (served.SERVE, [], served.NO_GPU),
-        "newer": (newer_host.SERVE, newer_host.ARGUMENTS, newer_host.CARDLESS),
-        "gpu": (served.SERVE, ON_A_GPU, served.as_v100s(2, tmp_path / "caches")),
+        "gpu": (served.SERVE, served.SMALL, served.as_v100s(2, tmp_path / "caches")),
     }[request.param]
     command = [*serve, str(checkpoint), *ARGUMENTS, *arguments, f"--api-key={served.KEY}"]
     # The tests' client takes its key from the variable.

@@ -1,4 +1,4 @@
-"""Speculation on vLLM 0.35.0 with the prefix cache on: with no GPU, and on the kernels."""
+"""Speculation with the prefix cache on: with no GPU, and on the kernels."""
 
 import itertools
 import json
@@ -9,27 +9,26 @@ import pytest
 import torch
 
 from tests.oracles import model as oracles
-from tests.support import agent, clients, drafting, newer_host, served, soak
+from tests.support import agent, clients, drafting, served, soak
 from tests.support.checkpoints import with_an_overflow, with_draft_layer
 from tests.support.drafting import CYCLE, continued
 from tests.support.served import Server
 
-pytestmark = [newer_host.NEEDED, pytest.mark.full]
+pytestmark = pytest.mark.full
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
 ARGUMENTS = [*served.SMALL, served.COUNT_CACHED, served.PROBE, "--max-model-len=1024"]
 ARGUMENTS += ["--language-model-only", "--distributed-executor-backend=mp"]
 
 
-@pytest.fixture(scope="module", params=["cardless", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def start(request, tmp_path_factory):
     def start(folder, *arguments, ranks=1, flags=()):
         scratch = tmp_path_factory.mktemp("server")
-        command = [*newer_host.SERVE, str(folder), *ARGUMENTS, f"-tp={ranks}", *arguments]
+        command = [*served.SERVE, str(folder), *ARGUMENTS, f"-tp={ranks}", *arguments]
         if request.param == "gpu":
             environment = served.as_v100s(ranks, scratch / "caches")
         else:
-            command += ["--enforce-eager", "--skip-mm-profiling"]
-            environment = newer_host.CARDLESS | {"VLLM_SERVER_DEV_MODE": "1"}
+            environment = served.NO_GPU | served.PROBED
         return Server(command, environment | dict(flags), scratch / "log")
 
     return start

@@ -1,30 +1,27 @@
-"""Command lines, read by each release's parser and held to a stock one."""
+"""Command lines, read by our parser and held to a stock one."""
 
 import json
 import os
 import shlex
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inference_patches.cli import main
-from inference_patches.releases import V0_19, V0_35
 from inference_patches.runtime.inventory import imagined
-from inference_patches.serving import arguments, doctor, environment
+from inference_patches.serving import arguments, doctor
 from inference_patches.serving.arguments import ArgumentError
-from tests.support import newer_host, served
+from tests.support import served
 from tests.support.checkpoints import with_draft_layer
 
-RELEASES = pytest.mark.parametrize(
-    "release", [V0_19, pytest.param(V0_35, marks=newer_host.NEEDED)], ids=str
-)
 # The real `vllm` command, up to the call that would start a server.
 STOCK = """
 import json, sys
-from inference_patches.hosts.vllm.releases import adapter
-adapter().keep_out_what_cannot_load()
+from inference_patches.hosts.vllm.platform import compiled_ops
+compiled_ops.replace()
 import vllm.platforms, vllm.platforms.cpu
 vllm.platforms._current_platform = vllm.platforms.cpu.CpuPlatform()
 from vllm.entrypoints.cli import main, serve
@@ -67,10 +64,9 @@ def doctors(capsys, *words):
     return status, json.loads(out) if out else err
 
 
-@RELEASES
-def test_what_we_plan_and_print_is_what_stock_vllm_reads(release, drafting, tmp_path):
+def test_what_we_plan_and_print_is_what_stock_vllm_reads(drafting, tmp_path):
     stock = subprocess.Popen(
-        [environment.python(release), "-c", STOCK],
+        [sys.executable, "-c", STOCK],
         env=os.environ | served.NO_GPU,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -86,7 +82,7 @@ def test_what_we_plan_and_print_is_what_stock_vllm_reads(release, drafting, tmp_
         for name in names:
             spellings, value, meant = MEANINGS[name]
             typed = draw.choice(spellings)
-            if draw.random() < 0.3 and meant is not False:  # which stock 0.19.1 drops from a file
+            if draw.random() < 0.3 and meant is not False:  # which stock vLLM drops from a file
                 saved[draw.choice([name, name.replace("_", "-")])] = meant
             elif value is None or name == "api_key" or draw.random() < 0.5:  # a list takes all
                 groups.append([typed if value is None else f"{typed}={value}"])
@@ -97,10 +93,10 @@ def test_what_we_plan_and_print_is_what_stock_vllm_reads(release, drafting, tmp_
             groups.append(draw.choice([["--config", str(file)], [f"--config={file}"]]))
         # Only after a list from a file would vLLM take the model for one more of its values.
         groups.insert(0 if "api_key" in names else draw.randint(0, len(groups)), [drafting])
-        line = arguments.read(release, [word for group in groups for word in group])
+        line = arguments.read([word for group in groups for word in group])
         assert line.model == drafting and line.options == {n: MEANINGS[n][2] for n in names}
 
-        diagnosis, command = doctor.examine(line.model, line.words, imagined("4x16"), release)
+        diagnosis, command = doctor.examine(line.model, line.words, imagined("4x16"))
         assert "k.1" not in command.shell_line() + str(command.shown_arguments())
         printed = shlex.split(command.shell_line().replace("${API_KEY:?}", "k.1"))
         print(json.dumps(printed[printed.index("serve") :]), file=stock.stdin, flush=True)
@@ -117,12 +113,11 @@ def test_what_we_plan_and_print_is_what_stock_vllm_reads(release, drafting, tmp_
         agrees()
 
 
-@RELEASES
 @pytest.mark.parametrize(
     "typed", ["m --tokenizer m", "--tokenizer m m", "--tokenizer=m m", "m --tokenizer=m"]
 )
-def test_the_model_is_found_wherever_it_stands(release, typed):
-    model, words, options = arguments.read(release, typed.split())
+def test_the_model_is_found_wherever_it_stands(typed):
+    model, words, options = arguments.read(typed.split())
     assert (model, options) == ("m", {"tokenizer": "m"})
     assert words in (["--tokenizer", "m"], ["--tokenizer=m"])
 
@@ -134,14 +129,12 @@ def test_the_doctor_takes_vllms_arguments(checkpoint, capsys, typed):
     assert document["launch"]["arguments"][0] == str(checkpoint)
 
 
-@RELEASES
-def test_false_in_a_config_file_turns_a_switch_off(release, tmp_path):
+def test_false_in_a_config_file_turns_a_switch_off(tmp_path):
     (tmp_path / "a.yml").write_text("enable_prefix_caching: false\nheadless: false\n")
-    line = arguments.read(release, ["m", f"--config={tmp_path / 'a.yml'}"])
+    line = arguments.read(["m", f"--config={tmp_path / 'a.yml'}"])
     assert line.options == {"enable_prefix_caching": False}
 
 
-@RELEASES
 @pytest.mark.parametrize(
     ("typed", "saved", "message"),
     [
@@ -159,15 +152,16 @@ def test_false_in_a_config_file_turns_a_switch_off(release, tmp_path):
         ("--tool-call-parser qwen4", "", "qwen4 is none of"),
         ("--port", "", "expected one argument"),
         ("-sc.method", "", "has no value"),
+        ("--calculate-kv-scales", "", "does not know --calculate-kv-scales"),
         ("--no-such-option 1", "", r"does not know --no-such-option\."),
         ("other", "", "a word that belongs to no option"),
     ],
 )
-def test_a_bad_argument_gets_one_message(release, tmp_path, monkeypatch, typed, saved, message):
+def test_a_bad_argument_gets_one_message(tmp_path, monkeypatch, typed, saved, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.yaml").write_text(saved)
     with pytest.raises(ArgumentError, match=message) as refusal:
-        arguments.read(release, ["m", *typed.split()])
+        arguments.read(["m", *typed.split()])
     assert "\n" not in str(refusal.value)
 
 
@@ -180,7 +174,15 @@ def test_a_bad_argument_gets_one_message(release, tmp_path, monkeypatch, typed, 
         ("--enable-log-outputs", {}, "fault", "requires --enable-log-requests"),
         ("--dtype bfloat16", {}, "fault", "use --dtype half"),
         ("--api-key=", {}, "warning", "An API key is empty"),
-        ("--vllm 0.19.1", {"HC_FUSED": "1"}, "fault", "HC_FUSED=1 needs vLLM 0.35.0"),
+        ("--enable-sleep-mode", {}, "fault", "Drop the option, and stop the server"),
+        ("--kv-offloading-size 4", {}, "fault", "needs vLLM's compiled libraries"),
+        ("-cc.mode 3", {}, "fault", "without torch.compile"),
+        (
+            "",
+            dict.fromkeys(["QUANT_LINEAR", "ATTENTION", "GDN_RMSNORM_ONEPASS"], "0"),
+            "fault",
+            "no route of inference-patches is on",
+        ),
         (
             "",
             {"DECODE_FUSED": "1", "ATTENTION": "0"},

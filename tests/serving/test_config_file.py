@@ -3,7 +3,6 @@
 import pytest
 
 from inference_patches.cli import main
-from inference_patches.releases import V0_35
 from inference_patches.runtime.inventory import imagined
 from inference_patches.serving import arguments
 from inference_patches.serving.arguments import ArgumentError
@@ -17,7 +16,7 @@ SECRET = "hunter2"
 def read(tmp_path):
     def read(saved, *words):
         (tmp_path / "serve.yaml").write_text(saved)
-        return arguments.read(V0_35, ["m", f"--config={tmp_path / 'serve.yaml'}", *words]).options
+        return arguments.read(["m", f"--config={tmp_path / 'serve.yaml'}", *words]).options
 
     return read
 
@@ -53,7 +52,7 @@ def test_a_value_is_read_as_its_option_means_it(read, saved, options):
 
 
 def test_a_key_can_come_from_a_variable(read, monkeypatch):
-    arguments.close_parsers()
+    arguments.close_parser()
     monkeypatch.setenv("SOME_KEY", SECRET)
     assert read("api-key: ${SOME_KEY}") == {"api_key": [SECRET]}
 

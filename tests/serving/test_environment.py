@@ -1,77 +1,87 @@
-"""Setting up a light environment with the real pip, from a local wheel."""
+"""Adding vLLM's wheel with the real pip, from a stand-in for that wheel."""
 
+import os
 import subprocess
 import sys
-import time
+import sysconfig
+import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from inference_patches import vllm_version
 from inference_patches.errors import SetupError
 from inference_patches.serving import environment
 
-PREPARE = (
-    "import sys, pathlib; from inference_patches.serving import environment; "
-    "environment.prepare(*map(pathlib.Path, sys.argv[1:]))"
-)
+NAME = f"vllm-{vllm_version.VERSION}"
+REQUIRE = """
+import os, sys
+if sys.argv[1] == "read-only":  # whoever runs the tests
+    os.access = lambda path, mode: mode != os.W_OK
+from inference_patches.serving import environment
+environment.require_vllm()
+import vllm
+print(vllm.__file__, os.environ.get("PYTHONPATH"))
+"""
 
 
 @pytest.fixture
-def requirements(tmp_path):
-    with zipfile.ZipFile(tmp_path / "host-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("host.py", "")
-        wheel.writestr(
-            "host-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: host\nVersion: 1\n"
-        )
-        wheel.writestr("host-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr("host-1.dist-info/RECORD", "")
-    (file := tmp_path / "host-1.txt").write_text(f"--no-index\n-f {tmp_path}\nhost==1\n")
+def wheel(tmp_path, monkeypatch):
+    with zipfile.ZipFile(file := tmp_path / f"{NAME}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("vllm.py", "")
+        facts = f"Name: vllm\nVersion: {vllm_version.VERSION}\nRequires-Dist: torch==99\n"
+        wheel.writestr(f"{NAME}.dist-info/METADATA", f"Metadata-Version: 2.1\n{facts}")
+        wheel.writestr(f"{NAME}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{NAME}.dist-info/RECORD", "")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return file
 
 
-def start(folder, requirements):
-    command = [sys.executable, "-c", PREPARE, folder, requirements]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+@pytest.fixture
+def start(wheel, tmp_path):
+    """In an environment as `pip install ".[vllm]"` leaves it."""
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(("vllm", "__pycache__")):
+            (packages / entry.name).symlink_to(entry)
+
+    def start(kind="writable"):
+        command = [tmp_path / "env/bin/python", "-c", REQUIRE, kind]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    return start
 
 
-def works(folder):
-    return subprocess.call([folder / "bin/python", "-c", "import host, tabulate"]) == 0
+@pytest.mark.parametrize(("kind", "home"), [("writable", "env"), ("read-only", "cache")])
+def test_several_starts_at_once_all_get_the_wheel_alone(start, wheel, tmp_path, kind, home):
+    for process in [start(kind), start(kind)]:
+        said, errors = process.communicate()
+        assert said.startswith(str(tmp_path / home)), errors
+    wheel.unlink()
+    said, errors = start(kind).communicate()
+    file, children = said.split()
+    assert not errors and (os.path.dirname(file) in children) == (kind == "read-only")
 
 
-def test_of_several_at_once_one_installs_and_all_can_use_it(requirements, tmp_path):
-    processes = [start(tmp_path / "env", requirements) for _ in range(3)]
-    said = [process.communicate()[1] for process in processes]
-    assert [process.returncode for process in processes] == [0] * 3 and works(tmp_path / "env")
-    assert sum("Installing host-1" in each for each in said) == 1
-    assert "Successfully installed host-1" in (tmp_path / "env/install.log").read_text()
+def test_without_the_extra_nothing_is_installed(start, tmp_path):
+    next(tmp_path.glob("env/lib/*/site-packages/xgrammar-*")).unlink()
+    errors = start().communicate()[1]
+    assert "with its `vllm` extra" in errors and "Installing" not in errors
 
 
-def test_a_killed_set_up_is_begun_anew(requirements, tmp_path):
-    with start(folder := tmp_path / "env", requirements) as process:
-        while not (folder / "bin/activate").exists():
-            time.sleep(0.01)
-        process.kill()
-    assert not (folder / "installed").exists()
-    (folder / "half-written").touch()
-    environment.prepare(folder, requirements)
-    assert works(folder) and not (folder / "half-written").exists()
-
-
-def test_a_failed_install_says_so_and_the_next_succeeds(requirements, tmp_path):
-    (wheel,) = tmp_path.glob("*.whl")
-    away = wheel.rename(tmp_path / "away")
-    with pytest.raises(SetupError, match="pip could not install host-1"):
-        environment.prepare(tmp_path / "env", requirements)
+def test_a_failed_install_says_so_and_the_next_succeeds(wheel, tmp_path):
+    pins, away = [NAME.replace("-", "==")], wheel.rename(tmp_path / "away")
+    with pytest.raises(SetupError, match="pip could not install vllm"):
+        environment.set_aside(pins)
     away.rename(wheel)
-    environment.prepare(tmp_path / "env", requirements)
-    assert works(tmp_path / "env")
+    assert (environment.set_aside(pins) / "vllm.py").exists()
 
 
-def test_an_earlier_versions_environment_is_mended_with_no_download(requirements, tmp_path):
-    environment.prepare(folder := tmp_path / "env", requirements)
-    (start_up,) = folder.glob("lib/*/site-packages/borrowed.pth")
-    start_up.write_text("import a.module.that.has.moved\n")
-    (folder / "installed").write_text("# Another comment.\n" + requirements.read_text())
-    next(tmp_path.glob("*.whl")).unlink()
-    environment.prepare(folder, requirements)
-    assert works(folder)
+def test_python_3_10_gets_one_message(monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 10, 0))
+    with pytest.raises(SetupError, match=r"needs Python 3\.11 or later"):
+        environment.require_vllm()

@@ -7,7 +7,6 @@ import pytest
 
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
-from inference_patches.releases import V0_19
 from inference_patches.runtime import inventory
 from inference_patches.serving import arguments, launch
 
@@ -28,10 +27,8 @@ def flags(gpus):
 
 
 def compose(*words):
-    line, chosen = arguments.read(V0_19, words), {"tensor_parallel_size": 4}
-    return launch.compose(
-        V0_19, line, [V100], chosen, launch.variables([V100], False, line.options)
-    )
+    line, chosen = arguments.read(words), {"tensor_parallel_size": 4}
+    return launch.compose(line, [V100], chosen, launch.variables([V100], False, line.options))
 
 
 def test_on_v100s():

@@ -5,9 +5,9 @@ import re
 import shutil
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
-from transformers import MistralConfig, MistralForCausalLM
 
 from inference_patches.synthetic.tokenizer import write_tokenizer
 from inference_patches.synthetic.writer import random_tensor
@@ -87,7 +87,28 @@ def unquantized(source, folder):
     return altered(source, folder, dequantize)
 
 
+def text_only(source, folder):
+    """As transformers saves the text model by itself."""
+
+    def export(tensors, config):
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            if ".visual." not in name:
+                tensors[name.replace("model.language_model.", "model.")] = tensor
+        quantization = json.dumps(config["quantization_config"]).replace("language_model.", "")
+        text = config["text_config"]
+        config.clear()
+        config |= text | {"architectures": ["Qwen3_5ForCausalLM"], "tie_word_embeddings": False}
+        config["quantization_config"] = json.loads(quantization)
+
+    return altered(source, folder, export)
+
+
 def small_mistral(folder, **settings):
+    return small_decoder(folder, "Mistral", **{"sliding_window": None} | settings)
+
+
+def small_decoder(folder, family, **settings):
     sizes = {
         "hidden_size": 256,
         "intermediate_size": 256,
@@ -95,7 +116,8 @@ def small_mistral(folder, **settings):
         "vocab_size": 1000,
     }
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
-    model = MistralForCausalLM(MistralConfig(**sizes | heads | {"sliding_window": None} | settings))
+    config = getattr(transformers, f"{family}Config")(**sizes | heads | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2:

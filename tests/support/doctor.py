@@ -1,9 +1,9 @@
 from inference_patches.serving import doctor
 
 
-def examine(folder, gpus, typed="", asked=None, speculation=None):
+def examine(folder, gpus, typed="", speculation=None):
     """The diagnosis, and the options of the command if there is one."""
-    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus, asked, speculation)
+    diagnosis, command = doctor.examine(str(folder), typed.split(), gpus, speculation)
     return diagnosis, command and command.options
 
 

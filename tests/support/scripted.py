@@ -25,13 +25,13 @@ from tests.support import apis
 MODEL = "scripted"
 CONTEXT = 4096
 STANDIN = Path(__file__).parents[1] / "standin" / "scripted"
-VLLM = Path(sys.prefix, "vllm-0.35.0", "bin", "vllm")
+VLLM = Path(sys.executable).with_name("vllm")
 ARGUMENTS = [
     *("--dtype=float16", f"--served-model-name={MODEL}", "--reasoning-parser=qwen3"),
     *("--enable-auto-tool-choice", "--tool-call-parser=qwen3_coder"),
 ]
 ENVIRONMENT = {
-    "PYTHONPATH": f"{STANDIN}:{STANDIN.with_name('cardless')}",
+    "PYTHONPATH": str(STANDIN),
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",

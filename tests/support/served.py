@@ -14,18 +14,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
 import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from inference_patches import envs, releases
+from inference_patches import envs
 from inference_patches.plan import table
 from inference_patches.serving import launch, server
 from tests.oracles import model as oracle
 
 COMMAND = [sys.executable, "-m", "inference_patches"]
-SERVE = [*COMMAND, "serve", f"--vllm={releases.installed_version()}"]
+SERVE = [*COMMAND, "serve"]
 COUNT_CACHED = "--enable-prompt-tokens-details"
 STANDIN = Path(__file__).parents[1] / "standin"
 KEY = "the-tests-key"
@@ -34,8 +33,12 @@ FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
 PACKED = "linear: 3 fp16, 11 fp8"
 FULL_GRAPHS = r"Capturing CUDA graphs \(.*FULL\): 100%"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+# With no GPU: little memory, and prompts in chunks.
+TINY = ["--language-model-only", "--max-model-len=512", "--max-num-seqs=4"]
+TINY += ["--max-num-batched-tokens=64", "--kv-cache-memory-bytes=100000000"]
+PROBED = {"PYTHONPATH": f"{STANDIN / 'probe'}:{STANDIN / 'sm70'}", "VLLM_SERVER_DEV_MODE": "1"}
+COMPILED_FOR_SM70 = "--worker-cls=sm70_worker.Worker"  # with PROBED
 SMALL = ["--max-num-seqs=4", "--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.02"]
-NO_INDUCTOR = ["-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}']
 VOCABULARY = 1000
 ALL_LOGPROBS = f"--max-logprobs={VOCABULARY}"
 E4M3 = "--kv-cache-dtype=fp8_e4m3"
@@ -46,12 +49,7 @@ FUSIONS_OFF = {"VLLM_SM70_GDN_RMSNORM_ONEPASS": "0", "VLLM_SM70_GDN_QPN8_BA_SPLI
 
 
 def plain_vllm_serve():
-    return [launch.vllm_program(releases.installed()), "serve"]
-
-
-def needs(release):
-    is_other = releases.installed_version() != release.version
-    return pytest.mark.skipif(is_other, reason=f"needs {release}")
+    return [launch.vllm_program(), "serve"]
 
 
 def counted(*tables):
@@ -80,7 +78,7 @@ class Server(server.Server):
         if printed := re.findall(r"^ok +(?:draft )?routes +(.*)", self.log(), re.MULTILINE):
             return printed
         flags = {flag.name: "0" for flag in envs.VLLM_FLAGS} | self.environment
-        words = ["doctor", "--json", SERVE[-1], *self.command[self.command.index("serve") + 1 :]]
+        words = ["doctor", "--json", *self.command[self.command.index("serve") + 1 :]]
         document = subprocess.run(
             [*COMMAND, *words], env=os.environ | flags, stdout=subprocess.PIPE
         )
@@ -111,7 +109,6 @@ def as_v100s(ranks, caches):
         "VLLM_SERVER_DEV_MODE": "1",  # for `probe`
         "OMP_NUM_THREADS": "1",
         "TRITON_CACHE_DIR": str(caches.with_name("triton")),
-        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
     }
 
@@ -123,11 +120,12 @@ def decode_tops(choice):
     ]
 
 
-def complete(server, prompt_length, new_tokens=12):
+def complete(server, prompt_length, new_tokens=12, model_name=None):
     """The tokens, and the top 20 log-probabilities of each but the first."""
     prompt = random.Random(prompt_length).choices(range(900), k=prompt_length)
     (choice,) = server.post(
         "/v1/completions",
+        model=model_name,
         prompt=prompt,
         max_tokens=new_tokens,
         temperature=0,

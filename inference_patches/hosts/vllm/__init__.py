@@ -4,11 +4,9 @@ vLLM only logs an error raised while importing this module, and swallows one rai
 plugin. So imports are late, and whatever must stop the start is raised from `register`.
 """
 
-from inference_patches import envs
+from inference_patches import envs, old_torch, vllm_version
 from inference_patches.hosts.vllm import api
 from inference_patches.hosts.vllm.log import logger
-from inference_patches.hosts.vllm.releases import adapter
-from inference_patches.releases import BY_VERSION, installed_version
 from inference_patches.runtime import signals
 
 PLUGIN_NAME = "inference_patches"
@@ -45,7 +43,7 @@ def register() -> None:
     environment_variables.update({flag.name: flag.is_on for flag in envs.VLLM_FLAGS})
     envs.ANY_DEVICE.is_on()  # a bad value stops the start here, not in the platform plugin
     if flags := envs.feature_flags():
-        adapter()  # an untested release stops here, before we import from it
+        vllm_version.require()  # before we import from it
         from inference_patches.hosts.vllm import hooks
 
         hooks.install(flags)
@@ -54,9 +52,19 @@ def register() -> None:
 def platform_class() -> str | None:
     """Name our platform, if this start needs one."""
     signals.exit_on_stop()  # the first of our code that runs after `serve` has become vLLM
-    is_flagged = any(flag.is_set() for flag in envs.VLLM_FLAGS)
-    if not is_flagged or fork_notice() or installed_version() not in BY_VERSION:
+    if fork_notice() or vllm_version.installed() != vllm_version.VERSION:
         return None
-    if envs.feature_flags():
+    if flags := envs.feature_flags():
         api.before_imports()
-    return adapter().platform()
+    # On a V100 or an old torch, vLLM's own platform would fail to load before we could explain.
+    is_for_volta = flags.in_fp16 or (flags and not envs.ANY_DEVICE.is_on())
+    if not (is_for_volta or old_torch.is_installed()):
+        return None
+    import torch
+
+    from inference_patches.hosts.vllm.platform import compiled_ops
+
+    compiled_ops.replace()
+    if torch.cuda.device_count():
+        return f"{__name__}.platform.volta.VoltaPlatform"
+    return f"{__name__}.platform.cpu.ReferencePlatform" if flags else None

@@ -1,11 +1,9 @@
-"""Puts the requested routes into vLLM, through its registries wherever it has one."""
+"""The one list of what is installed into vLLM, in order. Its registries come before any patch."""
 
 import functools
-from importlib import metadata
 from typing import Any
 
 import torch
-import vllm.envs
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from inference_patches import envs
@@ -13,7 +11,6 @@ from inference_patches.hosts.vllm import api, patching, report
 from inference_patches.hosts.vllm.engine import children, config_file, loopback
 from inference_patches.hosts.vllm.planning import plan_of
 from inference_patches.hosts.vllm.platform import machine
-from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import refusals
 from inference_patches.runtime import native
 
@@ -37,22 +34,24 @@ def _require_operators(flags: envs.FeatureFlags) -> None:
 
 
 def _register(flags: envs.FeatureFlags) -> None:
+    """These import on use, since each takes a part of vLLM that other starts can do without."""
     if flags.in_fp16:
         from inference_patches.hosts.vllm.engine import overflow
         from inference_patches.hosts.vllm.loading import config_checks, shard_reading
-        from inference_patches.hosts.vllm.speculation import acceptance
+        from inference_patches.hosts.vllm.speculation import acceptance, options
 
         config_checks.check_before_loading()
         shard_reading.install()
         overflow.end_overflowed_requests()
         acceptance.watch()
+        options.install()
     if flags.linear:
         from inference_patches.hosts.vllm.loading import completeness, quantization
 
         quantization.register()
         config_checks.install()
         completeness.install()
-    if flags.attention:
+    if flags.attention or not machine.has_gpu():
         from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
         # vLLM never picks a CUSTOM backend by itself, and on a V100 always picks this one.
@@ -66,39 +65,33 @@ def _load_with_routes(
     # Only in a worker: importing vLLM's GDN kernels initialises CUDA.
     from inference_patches.hosts.vllm import routing
     from inference_patches.hosts.vllm.layers import embedding
+    from inference_patches.hosts.vllm.loading import lora
 
-    device, plan = machine.admit_worker(vllm_config), plan_of(vllm_config, model_config)
+    device, plan = machine.admit_worker(), plan_of(vllm_config, model_config)
     refusals.check(plan)
-    adapter().before_load(plan, vllm_config)
-    routing.before_load(plan)
+    routing.before_load(plan, device)
     model: torch.nn.Module = load_model(loader, vllm_config, model_config, *args, **kwargs)
     plan = routing.after_load(model, plan, device)
-    if (
-        plan.engine.flags.host_embedding and model_config is vllm_config.model_config
-    ):  # a draft borrows it
+    is_target = model_config is vllm_config.model_config  # whose embedding a draft borrows
+    if is_target and plan.engine.flags.host_embedding:
         embedding.route(model, plan)
-    adapter().after_load(model, plan)
+    if is_target and plan.engine.has_lora:
+        lora.refuse_idle_adapters()
     report.log(model, plan, device)
     return model
 
 
 @functools.cache  # the registries assert on a second registration
 def install(flags: envs.FeatureFlags) -> None:
-    refusals.check_flags(flags, adapter().release, envs.ANY_DEVICE.is_on())
+    refusals.check_flags(flags, envs.ANY_DEVICE.is_on())
     _require_operators(flags)
     machine.admit_platform(flags)
-
-    # Code inside custom ops is not traced, so the compile cache would not see it change.
-    build = f"{metadata.version('inference-patches')}+{native.kernel_hash()}"
-    vllm.envs.environment_variables["INFERENCE_PATCHES_BUILD"] = lambda: build
-
     loopback.confine_rendezvous()
     children.end_with_their_parent()
     config_file.install()
     api.install()
     _register(flags)
-    adapter().register(flags)
-    # No registry offers a call before the model is built or after all its weights are in.
+    # Until a registry offers a call before the model is built, and one after its weights are in.
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
             patching.wrap(loader, "load_model")(_load_with_routes)

@@ -1,7 +1,7 @@
 """A process that reads `vllm serve` command lines with vLLM's own parser.
 
 Each line of its input is a JSON request, and each line of its output the reply. It is a process of
-its own since importing vLLM fixes a platform, and since its caller may have another release.
+its own since importing vLLM fixes a platform.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, NoReturn
 
 from inference_patches import secret_options
-from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.hosts.vllm.platform import compiled_ops
 
 _PLACEHOLDER = "MODEL"  # some of vLLM's ways work only after a model
 
@@ -64,7 +64,7 @@ def _check_parsers(options: dict[str, Any]) -> None:
 
 class Reader:
     def __init__(self) -> None:
-        adapter().keep_out_what_cannot_load()
+        compiled_ops.replace()
         from vllm import platforms
         from vllm.platforms.cpu import CpuPlatform
 

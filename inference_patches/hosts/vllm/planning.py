@@ -8,7 +8,6 @@ from inference_patches import envs
 from inference_patches.checkpoints import declaration
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.hosts.vllm.platform import machine
-from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.plan import EngineConfig, Model, Plan
 
 
@@ -25,7 +24,6 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
     parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
     offload, text = vllm_config.offload_config, model_config.hf_text_config
     engine = EngineConfig(
-        adapter().release,
         envs.feature_flags(),
         machine.cards(),
         ranks=parallel.tensor_parallel_size,
@@ -39,7 +37,7 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
         has_lora=vllm_config.lora_config is not None,
         offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
         spreads_experts=parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
-        spreads_tokens=adapter().spreads_tokens(vllm_config),
+        spreads_tokens=bool(parallel.enable_hc_sp or parallel.use_sequence_parallel_moe),
         is_vllm_invariant=bool(vllm.envs.VLLM_BATCH_INVARIANT),
     )
     settings = vars(text) | {"model_type": text.model_type}

@@ -1,26 +1,39 @@
-"""Gives the layers of a loaded model the routes of its plan, in both releases."""
+"""In a worker: prepares vLLM for a plan, and gives the layers of the loaded model their routes."""
 
 from typing import Any
 
 import torch
+from vllm.v1.worker.gpu_worker import Worker
 
-from inference_patches.hosts.vllm.platform import peer_guard
+from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm.engine import overflow
+from inference_patches.hosts.vllm.layers import attention, gdn, linear, sampling
+from inference_patches.hosts.vllm.layers.decoder import contract
+from inference_patches.hosts.vllm.layers.decoder import route as decoder
+from inference_patches.hosts.vllm.layers.experts import block as experts
+from inference_patches.hosts.vllm.layers.experts import others
+from inference_patches.hosts.vllm.models import dflash2, flash_next, qwen3_5
+from inference_patches.hosts.vllm.platform import collectives, kernel_pins, peer_guard
+from inference_patches.hosts.vllm.speculation import drafts
 from inference_patches.ops import all_reduce
-from inference_patches.plan import Cards, Plan
+from inference_patches.plan import Plan, refusals
 
 
-def before_load(plan: Plan) -> None:
+def before_load(plan: Plan, device: torch.device) -> None:
+    peer_guard.guard(Worker)
+    if plan.engine.flags.in_fp16:
+        qwen3_5.before_load(device)
+        flash_next.before_load()
+        kernel_pins.pin_gdn_prefill()
+        others.refuse()
+        overflow.watch_logits()
+        drafts.install()
     if plan.engine.flags.linear:
-        from inference_patches.hosts.vllm.layers.experts import block
-
-        block.install()
+        experts.install()
 
 
 def _findings(model: torch.nn.Module) -> dict[str, str | None]:
     """Where its modules are not built as the config led the plan to expect."""
-    from inference_patches.hosts.vllm.layers import gdn
-    from inference_patches.hosts.vllm.layers.decoder import contract
-
     found = {"decoder": contract.refusal(model)}
     for module in model.modules():
         if isinstance(module, gdn.RoutedGatedDeltaNet):
@@ -29,10 +42,7 @@ def _findings(model: torch.nn.Module) -> dict[str, str | None]:
 
 
 def _route_in_fp16(model: Any, plan: Plan, device: torch.device) -> None:
-    from inference_patches.hosts.vllm.layers import attention, gdn, sampling
-    from inference_patches.hosts.vllm.layers.decoder import route as decoder
-
-    if plan.engine.flags.decoder and plan.engine.cards is not Cards.NONE:
+    if plan.engine.flags.decoder:
         sampling.install(device)
     decoder.route(model, plan)
     for module in list(model.modules()):
@@ -40,14 +50,20 @@ def _route_in_fp16(model: Any, plan: Plan, device: torch.device) -> None:
             module.take(plan.gdn(module.prefix))
         elif isinstance(module, attention.Attention):
             attention.route(module, plan)
+    if "dflash_config" in plan.model.text:
+        raise SetupError("On a V100 the first DFlash has no kernels. Take a DFlash2, or MTP.")
+    if plan.engine.speculation == "dflash":
+        refusals.check_target_of_dflash2(plan)
+        dflash2.route_target(model)
+    collectives.after_load(model, plan)
+    flash_next.after_load(model, plan)
 
 
 def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan:
     """Returns the plan with what only a loaded model and the real links can tell."""
-    from inference_patches.hosts.vllm.layers import linear
-
     flags = plan.engine.flags
-    if flags.in_fp16 and plan.model.is_dflash2:  # all of it is its release's to route
+    if flags.in_fp16 and plan.model.is_dflash2:
+        dflash2.route(model, plan)
         return plan
     if flags.in_fp16:
         plan = plan.knowing(_findings(model))
@@ -56,10 +72,10 @@ def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan
             all_reduce.prepare(device)
         plan = plan.knowing({"peer memory": peer_guard.connect(plan.model.text["hidden_size"])})
     if flags.linear:
-        from inference_patches.hosts.vllm.layers.experts import block
-
-        block.route(model, plan)
+        experts.route(model, plan)
     linear.route(model, plan)
     if flags.in_fp16:
         _route_in_fp16(model, plan, device)
+    if plan.has_hyper_connections:
+        flash_next.route_hyper_connections(model, plan)
     return plan

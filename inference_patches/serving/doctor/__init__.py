@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from inference_patches import envs
 from inference_patches.checkpoints import files, selection, tokenizer_files
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.plan import Cards, Plan, refusals, speculation
-from inference_patches.releases import Release
+from inference_patches.plan import Cards, Plan, speculation
 from inference_patches.runtime import devices, inventory
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.ranks.topology import Wiring
-from inference_patches.serving import choice, launch, planning
+from inference_patches.serving import launch, planning
 from inference_patches.serving.doctor import (
     drafting,
     hardware,
@@ -36,14 +35,10 @@ def _estimate_speed(
         speed.estimate(diagnosis, plan.model.layout, budget, known, plan.peer_memory.is_ours)
 
 
-def _examine_model(
-    diagnosis: Diagnosis, name: str, release: Release, gpus: Sequence[Gpu], is_imagined: bool
-) -> bool:
+def _examine_model(diagnosis: Diagnosis, name: str, gpus: Sequence[Gpu], is_imagined: bool) -> bool:
     """Returns whether it has hyper-connections."""
     given, capabilities = diagnosis.given, [gpu.capability for gpu in gpus]
     chosen = selection.of_options(name, diagnosis.effective)
-    speculates = bool(selection.speculation_of(diagnosis.effective))
-    refusals.check_speculation(speculates, bool(gpus) or not release.has_cpu_platform)
     checkpoint = files.read(name, given.get("revision"), chosen)
     if checkpoint.is_saved_without_vision:
         chosen = dataclasses.replace(chosen, vision=False)
@@ -54,7 +49,7 @@ def _examine_model(
         message = "There is no tokenizer here. The plan holds, but `serve` needs tokenizer.json."
         diagnosis.note("tokenizer", "warning", message)
 
-    layout = model.check_files(diagnosis, checkpoint, chosen, release, capabilities)
+    layout = model.check_files(diagnosis, checkpoint, chosen)
     with diagnosis.checking("ranks"):
         model.choose_ranks(diagnosis, checkpoint, layout, len(gpus))
         if not is_imagined:
@@ -62,9 +57,9 @@ def _examine_model(
     if diagnosis.findings[-1].status == "fault":
         return False
     ranks = diagnosis.options["tensor_parallel_size"]
-    drafter = drafting.choose(diagnosis, name, checkpoint, release, capabilities)
-    model.choose_qwen_settings(diagnosis, checkpoint, release)
-    plan = planning.plan_of(release, checkpoint, diagnosis.effective, capabilities)
+    drafter = drafting.choose(diagnosis, name, checkpoint, capabilities)
+    model.choose_qwen_settings(diagnosis, checkpoint)
+    plan = planning.plan_of(checkpoint, diagnosis.effective, capabilities)
     budget = None
     if gpus:
         budget = memory.check(
@@ -93,7 +88,7 @@ def _note_unreadable(diagnosis: Diagnosis, name: str) -> None:
     diagnosis.note("checkpoint", "warning", "Neither a folder nor a hub name, so not checked.")
 
 
-def _take_speculation(diagnosis: Diagnosis, release: Release) -> None:
+def _take_speculation(diagnosis: Diagnosis) -> None:
     if diagnosis.speculation is None:
         diagnosis.speculation = diagnosis.given.get("speculation")  # from a --config file
     if diagnosis.speculation is None:
@@ -102,7 +97,7 @@ def _take_speculation(diagnosis: Diagnosis, release: Release) -> None:
         message = "--speculation has no effect, since vLLM's own --speculative-config is given."
         diagnosis.note("speculation", "warning", message)
     elif config := speculation.read(diagnosis.speculation):
-        diagnosis.options["speculative_config"] = speculation.tuned(config, release)
+        diagnosis.options["speculative_config"] = speculation.tuned(config)
     elif "speculation" in diagnosis.given:  # so that the server knows that line to be read
         diagnosis.options["speculative_config"] = None
 
@@ -111,7 +106,6 @@ def examine(
     name: str | None,
     words: Sequence[str] = (),
     imagined: Sequence[Gpu] = (),
-    asked: Release | None = None,
     typed_speculation: str | None = None,
 ) -> tuple[Diagnosis, launch.Launch | None]:
     """`words` are the user's vLLM arguments. There is no command without a model, or at a fault."""
@@ -124,39 +118,35 @@ def examine(
         with diagnosis.checking("cards"):
             diagnosis.environment |= inventory.choose_cards()
             gpus = inventory.visible()
-    capabilities, release = [gpu.capability for gpu in gpus], None
+    capabilities, line = [gpu.capability for gpu in gpus], None
     if can_go_on:
         with diagnosis.checking("host"):
-            line = choice.read(words, asked, len(gpus))._replace(model=name)
-            chosen = choice.for_server(line, asked, capabilities, typed_speculation)
-            line = software.check_release(diagnosis, chosen, line, capabilities)
-            _take_speculation(diagnosis, chosen.release)
-            release = chosen.release
+            read = software.check_arguments(diagnosis, name, words, capabilities)
+            _take_speculation(diagnosis)
+            line = read
     hardware.check_cards(diagnosis, gpus)
-    software.check_volta_code(diagnosis, release, is_needed=devices.VOLTA in capabilities)
+    software.check_volta_code(diagnosis, is_needed=devices.VOLTA in capabilities)
 
     has_hyper_connections = False
     with diagnosis.checking("checkpoint"):
-        if name and release and files.is_readable(name):
+        if name and line and files.is_readable(name):
             try:
-                has_hyper_connections = _examine_model(
-                    diagnosis, name, release, gpus, bool(imagined)
-                )
+                has_hyper_connections = _examine_model(diagnosis, name, gpus, bool(imagined))
             except files.CONFIG_ERRORS as error:
                 raise CheckpointError(
                     f"The config.json of {name} lacks a value or has a wrong one ({error!r}). "
                     "Download it again."
                 ) from error
         else:
-            if name and release:
+            if name and line:
                 _note_unreadable(diagnosis, name)
             links.check(diagnosis, imagined)
     if not imagined:
         storage.check_caches(diagnosis, bool(gpus))
-    if not (name and release) or diagnosis.faults():
+    if not (name and line) or diagnosis.faults():
         return diagnosis, None
     settings = launch.variables(capabilities, has_hyper_connections, diagnosis.given)
     with diagnosis.checking("arguments"):
         settings |= diagnosis.environment
-        return diagnosis, launch.compose(release, line, capabilities, diagnosis.options, settings)
+        return diagnosis, launch.compose(line, capabilities, diagnosis.options, settings)
     return diagnosis, None

@@ -9,7 +9,6 @@ from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.errors import SetupError
 from inference_patches.plan import Model, Plan, contracts, refusals, speculation, table
-from inference_patches.releases import V0_35, Release
 from inference_patches.serving import launch, planning
 from inference_patches.serving.arguments import Options
 from inference_patches.serving.doctor import sizing
@@ -32,10 +31,9 @@ class Drafter(NamedTuple):
     is_optional: bool = False  # nobody asked for it
 
 
-def _objection(checkpoint: Checkpoint, release: Release, given: Options) -> str | None:
+def _objection(checkpoint: Checkpoint, given: Options) -> str | None:
     reasons = {
         "the checkpoint has no draft layer": not audit.has_draft_layer(checkpoint),
-        f"a round is slow on {release}": not release.speculates_in_graphs,
         "the model runs in pipeline stages": given.get("pipeline_parallel_size", 1) > 1,
         "the ranks are on several machines": given.get("nnodes", 1) > 1,
         "a step has too few tokens": 0
@@ -47,13 +45,13 @@ def _objection(checkpoint: Checkpoint, release: Release, given: Options) -> str 
 
 
 def _try_the_draft_layer(
-    name: str, release: Release, options: Options, gpus: Sequence[launch.Capability]
+    name: str, options: Options, gpus: Sequence[launch.Capability]
 ) -> Checkpoint:
     """Raises whatever would stop a start with it."""
     chosen = dataclasses.replace(selection.of_options(name, options), tokenizer=False, vision=False)
     checkpoint = files.read(name, options.get("revision"), chosen)
-    audit.check(checkpoint, chosen, on_volta=True, warn=bool)  # the target's check has warned
-    table.of_draft(planning.plan_of(release, checkpoint, options, gpus))
+    audit.check(checkpoint, chosen, warn=bool)  # the target's check has warned
+    table.of_draft(planning.plan_of(checkpoint, options, gpus))
     return checkpoint
 
 
@@ -61,14 +59,13 @@ def _by_default(
     diagnosis: Diagnosis,
     name: str,
     checkpoint: Checkpoint,
-    release: Release,
     gpus: Sequence[launch.Capability],
 ) -> Drafter:
-    if not (reason := _objection(checkpoint, release, diagnosis.given)):
-        config = speculation.tuned(speculation.read(speculation.DEFAULT), release)
+    if not (reason := _objection(checkpoint, diagnosis.given)):
+        config = speculation.tuned(speculation.read(speculation.DEFAULT))
         try:
             options = {**diagnosis.effective, "speculative_config": config}
-            whole = _try_the_draft_layer(name, release, options, gpus)
+            whole = _try_the_draft_layer(name, options, gpus)
         except SetupError as error:
             diagnosis.note("speculation", "warning", f"Off, as its draft layer cannot run. {error}")
             return Drafter()
@@ -83,25 +80,20 @@ def choose(
     diagnosis: Diagnosis,
     name: str,
     checkpoint: Checkpoint,
-    release: Release,
     gpus: Sequence[launch.Capability],
 ) -> Drafter:
     """Once the ranks are chosen. Our choice goes into the diagnosis's options."""
     if speculation.is_left_to_us(diagnosis.given) and diagnosis.speculation is None:
-        return _by_default(diagnosis, name, checkpoint, release, gpus)
+        return _by_default(diagnosis, name, checkpoint, gpus)
     chosen = selection.of_options(name, diagnosis.effective)
     config = selection.speculation_of(diagnosis.effective)
     if dflash2 := drafter.read(config, chosen):
-        if not release.speculates_in_graphs:
-            raise SetupError(
-                f"DFlash2 needs {V0_35}, and this is {release}. Take --speculation mtp."
-            )
         drafter.check(config["model"], dflash2, checkpoint)
         if diagnosis.options.get("speculative_config"):  # ours, which drafts a whole block
             block = dflash2.config["dflash_config"].get("block_size")
             drafts = block - 1 if block else config["num_speculative_tokens"]
             config["num_speculative_tokens"] = drafts
-            diagnosis.options["speculative_config"] = speculation.tuned(config, release)
+            diagnosis.options["speculative_config"] = speculation.tuned(config)
         return Drafter(dflash2)
     if config.get("method") == "dflash" and "speculative_config" in diagnosis.options:
         raise SetupError(f"{config['model']} is no DFlash2: its config.json has no selector.")
@@ -116,7 +108,7 @@ def cost(
     if not config:
         return sizing.Drafts()
     count, format = config.get("num_speculative_tokens"), config.get("draft_lm_head_quantization")
-    if not (plan.engine.release.speculates_in_graphs and isinstance(count, int)):
+    if not isinstance(count, int):
         return None
     if source.checkpoint is None:
         held = footprint.DraftFootprint() if config.get("method") == "suffix" else None

@@ -12,11 +12,11 @@ from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.tensor_parallel import working_sizes
 from inference_patches.formats.schemes import Scheme
 from inference_patches.plan import Plan
-from inference_patches.releases import UTILIZATION
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
 from inference_patches.serving.doctor import drafting, memory_budget, sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
+from inference_patches.vllm_version import UTILIZATION
 
 _OUTSIDE_BYTES = 1 << 30  # CUDA's context and NCCL's buffers, which vLLM's share leaves out
 _RANK_HOST_BYTES = 3 << 30  # a worker's Python, torch and CUDA
@@ -71,7 +71,7 @@ def _can_move_the_embedding(held: footprint.Footprint, plan: Plan, is_imagined: 
     engine = plan.engine
     pinned = sum(_pinned(size, engine.ranks) for size in (held.embedding_bytes, held.table_bytes))
     needed = pinned + engine.ranks * _RANK_HOST_BYTES + _SERVER_HOST_BYTES
-    is_possible = held.embedding_bytes and engine.flags.in_fp16 and not engine.release.compiles
+    is_possible = held.embedding_bytes and engine.flags.in_fp16
     has_room = is_imagined or needed <= _host_bytes()
     return bool(is_possible and has_room and not envs.HOST_EMBEDDING.is_set())
 
@@ -227,7 +227,6 @@ def _roomiest(
         workspace_bytes=WORKSPACE_BYTES if is_packed or engine.flags.attention else 0,
         kv_itemsize=1 if given.get("kv_cache_dtype", "").startswith("fp8") else 2,
         prefix_caching=bool(diagnosis.effective.get("enable_prefix_caching")),
-        compiles=engine.release.compiles,
         image_pixels=0,
         chunk=given.get("max_num_batched_tokens") or sizing.CHUNKS[-1],
         sequences=given.get("max_num_seqs") or sizing.FEWEST_SEQUENCES,

@@ -3,22 +3,20 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
 
-from inference_patches.checkpoints import architecture, audit, selection, tokenizer_files
+from inference_patches import vllm_version
+from inference_patches.checkpoints import architecture, audit, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.tensor_parallel import splits_vision, working_sizes
 from inference_patches.errors import CheckpointError, SetupError
-from inference_patches.releases import V0_35, Release
-from inference_patches.runtime.devices import VOLTA
-from inference_patches.serving import arguments, launch, planning
+from inference_patches.serving import arguments, planning
 from inference_patches.serving.doctor import sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 
-def _require_known(diagnosis: Diagnosis, checkpoint: Checkpoint, release: Release) -> None:
+def _require_known(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
     """vLLM takes seconds to ask, so it is asked only about what transformers lacks."""
     from transformers.models.auto import configuration_auto, modeling_auto
 
@@ -28,7 +26,7 @@ def _require_known(diagnosis: Diagnosis, checkpoint: Checkpoint, release: Releas
     is_trusted = config.get("auto_map") and diagnosis.given.get("trust_remote_code")
     if (has_class and has_config) or is_trusted:
         return
-    known = arguments.knows_model(release, named, kind)
+    known = arguments.knows_model(named, kind)
     if not (has_class or known["architecture"]):
         key, value = "architectures", named
         usual = (
@@ -48,25 +46,16 @@ def _require_known(diagnosis: Diagnosis, checkpoint: Checkpoint, release: Releas
     elif meant:
         cure = f"Its other values are those of {json.dumps({key: meant})}: if so, write that there."
     raise CheckpointError(
-        f"{release} does not know `{key}` of {checkpoint.folder / 'config.json'}: "
+        f"{vllm_version.NAME} does not know `{key}` of {checkpoint.folder / 'config.json'}: "
         f"{', '.join(value) or 'none is named'}. {cure}"
     )
 
 
-def check_files(
-    diagnosis: Diagnosis,
-    checkpoint: Checkpoint,
-    chosen: Selection,
-    release: Release,
-    gpus: Sequence[launch.Capability],
-) -> Layout:
+def check_files(diagnosis: Diagnosis, checkpoint: Checkpoint, chosen: Selection) -> Layout:
     """Returns the layout of what is loaded."""
-    if "hc_count" in checkpoint.text_config and not release.has_hyper_connections:
-        raise SetupError(f"This model needs {V0_35}, not {release.version}. Drop --vllm.")
-    on_volta = all(gpu <= VOLTA for gpu in gpus) or not release.has_volta_kernels
-    _require_known(diagnosis, checkpoint, release)
+    _require_known(diagnosis, checkpoint)
     warn = functools.partial(diagnosis.note, "checkpoint", "warning")
-    loaded = audit.check(checkpoint, chosen, on_volta, warn)
+    loaded = audit.check(checkpoint, chosen, warn)
     diagnosis.model["layout"] = method = checkpoint.declaration.method
     named = (checkpoint.config.get("architectures") or ["unnamed architecture"])[0]
     diagnosis.note("checkpoint", "ok", f"{named}, {method}")
@@ -108,7 +97,7 @@ def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, c
         diagnosis.options["mm_encoder_tp_mode"] = "data"
 
 
-def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint, release: Release) -> None:
+def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint) -> None:
     """The parsers go by the chat template, since Qwen's models differ in how they call tools."""
     if not str(checkpoint.config.get("model_type")).startswith("qwen"):
         return
@@ -124,12 +113,4 @@ def choose_qwen_settings(diagnosis: Diagnosis, checkpoint: Checkpoint, release: 
     # A GDN model's state is cached at the ends of whole blocks, so a chunk must hold one.
     chunk = given.get("max_num_batched_tokens") or sizing.CHUNKS[-1]
     is_chunked = given.get("enable_chunked_prefill", True) and chunk >= sizing.CHUNKS[-1]
-    speculates = selection.speculation_of(diagnosis.effective)
-    if is_chunked and (release.caches_prefixes_with_drafts or not speculates):
-        options["enable_prefix_caching"] = True
-    elif release.caches_gdn_prefixes_by_default:
-        options["enable_prefix_caching"] = False
-    has_both = speculates and given.get("enable_prefix_caching")
-    if has_both and checkpoint.has_gdn_layers and not release.caches_prefixes_with_drafts:
-        message = f"With prefix caching, it has corrupted GDN models' output in {release}. "
-        diagnosis.note("speculation", "warning", message + "Turn one of the two off.")
+    options["enable_prefix_caching"] = bool(is_chunked)

@@ -59,9 +59,7 @@ def _check_attention(diagnosis: Diagnosis, plan: Plan) -> None:
 def check(diagnosis: Diagnosis, plan: Plan, checkpoint: Checkpoint, chosen: Selection) -> None:
     engine, declared = plan.engine, checkpoint.declaration
     if declared.is_quantized and not engine.has_newer_kernels:
-        refusals.check_quantization(
-            declared.method, declared.is_packed, engine.flags, engine.release
-        )
+        refusals.check_quantization(declared.method, declared.is_packed, engine.flags)
     refusals.check(plan)
     diagnosis.model["layers"] = _layers(plan)
     _check_attention(diagnosis, plan)

@@ -46,7 +46,6 @@ class Budget:
     workspace_bytes: int
     kv_itemsize: int
     prefix_caching: bool
-    compiles: bool
     image_pixels: int  # of the largest; 0: no images
     chunk: int
     sequences: int
@@ -75,9 +74,7 @@ class Budget:
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
             + _SAMPLER_BYTES_PER_LOGIT * logits
         )
-        # A start that compiles peaks about this much higher, probably for Inductor's tuning.
-        embeddings = 2 * self.text["vocab_size"] * self.text["hidden_size"] // self.ranks
-        return int(_FIXED_BYTES + max(step, embeddings if self.compiles else 0))
+        return int(_FIXED_BYTES + step)
 
     @property
     def cache_bytes(self) -> int:

@@ -1,16 +1,15 @@
 """The installed packages and the flags."""
 
+import os
 import platform
 from collections.abc import Callable, Sequence
 from importlib import metadata
 
-from inference_patches import envs, releases
-from inference_patches.errors import SetupError
+from inference_patches import envs, old_torch, vllm_version
 from inference_patches.plan import refusals
 from inference_patches.runtime import native, toolchain
-from inference_patches.serving import arguments, environment, launch
-from inference_patches.serving.arguments import ArgumentError, CommandLine
-from inference_patches.serving.choice import Choice
+from inference_patches.serving import arguments, launch
+from inference_patches.serving.arguments import CommandLine
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
 
@@ -21,7 +20,7 @@ def check_plugin(diagnosis: Diagnosis) -> None:
             "plugin",
             "ok",
             f"inference-patches {metadata.version('inference-patches')} with kernels "
-            f"{native.kernel_hash()}, vLLM {releases.installed_version()}, "
+            f"{native.kernel_hash()}, {vllm_version.NAME}, "
             f"Python {platform.python_version()}",
         )
 
@@ -35,37 +34,31 @@ def check_flags(diagnosis: Diagnosis) -> None:
         diagnosis.note("flags", "ok", " ".join(given) or "none set")
 
 
-def check_release(
-    diagnosis: Diagnosis, chosen: Choice, line: CommandLine, gpus: Sequence[launch.Capability]
+def check_arguments(
+    diagnosis: Diagnosis, model: str | None, words: Sequence[str], gpus: Sequence[launch.Capability]
 ) -> CommandLine:
-    """Returns the line as that release reads it."""
-    release = chosen.release
-    if line.model:
-        diagnosis.model["vllm"] = release.version
-    if not (gpus or release.has_cpu_platform or envs.ANY_DEVICE.is_on()):
-        raise SetupError(f"{release} needs a GPU, and none is visible.")
-    refusals.check_flags(launch.feature_flags(), release, launch.admits_any_device(gpus))
-    environment.python(release)
-    try:
-        line = arguments.read(release, line.words)._replace(model=line.model)
-    except ArgumentError as error:
-        if chosen.reason:
-            raise ArgumentError(f"{error} It is the release here, since {chosen.reason}.") from None
-        raise
+    if model:
+        diagnosis.model["vllm"] = vllm_version.VERSION
+    line, flags = arguments.read(words)._replace(model=model), launch.feature_flags()
+    if (token := line.options.get("hf_token")) and isinstance(token, str):
+        os.environ["HF_TOKEN"] = token  # the checks read a gated model too
+    refusals.check_flags(flags, launch.admits_any_device(gpus))
+    if flags.in_fp16 or old_torch.is_installed():
+        refusals.check_routes(flags)
+        refusals.check_options(line.options)
+        refusals.check_compilation(line.options.get("compilation_config", {}).get("mode"))
     diagnosis.given = line.options
-    diagnosis.note("host", "ok", str(chosen))
+    diagnosis.note("host", "ok", vllm_version.NAME)
     keys = line.options.get("api_key", [])
     if keys is None or {None, "", "None"} & set(keys):  # an empty line of a --config file is "None"
         diagnosis.note("arguments", "warning", "An API key is empty, so it guards nothing.")
     return line
 
 
-def check_volta_code(
-    diagnosis: Diagnosis, release: releases.Release | None, is_needed: bool
-) -> None:
+def check_volta_code(diagnosis: Diagnosis, is_needed: bool) -> None:
     requirements: dict[str, Callable[[], str]] = {
         "torch": toolchain.require_volta_torch,
-        "vllm": lambda: toolchain.require_volta_vllm(release and release.version),
+        "vllm": lambda: "none of its compiled libraries is loaded",
         "triton": toolchain.require_volta_assembler,
     }
     for check, require in requirements.items():

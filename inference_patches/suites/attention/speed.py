@@ -57,7 +57,7 @@ def _attention_row(
         return baselines.volta_triton_attention(*sample(RANK_OF_27B, sequences, e4m3, device)[:4])
 
     contenders: dict[str, Callable[[], timing.Call]] = {"ours": ours}
-    if baselines.has_volta_kernels() and not e4m3:
+    if baselines.installed() and not e4m3:
         contenders["triton"] = triton
     if is_decode:
         contenders["floor"] = lambda: read_floor.reader(size, device)
@@ -75,7 +75,7 @@ def _gdn_row(device: torch.device) -> dict[str, Any]:
     contenders: dict[str, Callable[[], timing.Call]] = {
         "ours": lambda: partial(gdn_core.recur_into, out, convolved, batch, cache, layer)
     }
-    if baselines.has_volta_kernels():
+    if baselines.installed():
         contenders["triton"] = lambda: baselines.volta_triton_gdn_prefill(tokens, cache.states)
     return timing.timed_row(f"GDN prefill {_CHUNK}", contenders, _LARGE)
 
@@ -84,7 +84,7 @@ def bench(device: torch.device) -> timing.Report:
     attention.prepare(device)
     gdn_core.prepare(device)
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
-        if baselines.has_volta_kernels():
+        if baselines.installed():
             os.environ["TRITON_CACHE_DIR"] = scratch
             volta_triton.generate_for_volta()
         rows = [

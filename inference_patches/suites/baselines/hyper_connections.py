@@ -1,4 +1,4 @@
-"""vLLM 0.35's hyper-connection kernels, as a baseline. vLLM is imported on use."""
+"""vLLM's hyper-connection kernels, as a baseline. vLLM is imported on use."""
 
 import torch
 from torch.nn.functional import linear

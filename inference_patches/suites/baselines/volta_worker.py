@@ -2,7 +2,6 @@
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from inference_patches.hosts.vllm.platform import kernel_pins
 from inference_patches.suites.baselines import volta_triton
 
 
@@ -10,4 +9,3 @@ class VoltaTritonWorker(Worker):
     def init_device(self) -> None:
         super().init_device()
         volta_triton.generate_for_volta()
-        kernel_pins.pin_gdn_prefill()

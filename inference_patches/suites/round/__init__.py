@@ -2,7 +2,6 @@
 
 import torch
 
-from inference_patches import releases
 from inference_patches.serving.arguments import CommandLine
 from inference_patches.suites.round import choices, drafts, flash_next
 from inference_patches.suites.support.timing import Report
@@ -12,8 +11,5 @@ def bench(device: torch.device, line: CommandLine | None = None) -> Report:
     """`line` is that of `serve`, for an owner's checkpoint in place of the proxy."""
     if line:
         return choices.compare(line)
-    dense = drafts.time_the_proxy(device)
-    if not releases.installed().has_hyper_connections:
-        return dense
-    mixture = flash_next.time_the_proxy(device)
+    dense, mixture = drafts.time_the_proxy(device), flash_next.time_the_proxy(device)
     return Report(dense.rows + mixture.rows, dense.notes + mixture.notes)

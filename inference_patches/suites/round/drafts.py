@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from inference_patches import envs, releases
+from inference_patches import envs
 from inference_patches.plan import speculation
 from inference_patches.serving.arguments import words_of
 from inference_patches.suites.round import turn
@@ -42,12 +42,11 @@ def round_us(server: "Server", prompt_tokens: int, new_tokens: int = _NEW_TOKENS
 
 
 def _contenders(scratch: Path) -> dict[str, proxy.Contender]:
-    release, choices = releases.installed(), {"plain": "off"}
-    if release.speculates_in_graphs:
-        choices |= {"3 drafts": "mtp:3", "7 drafts": "mtp:7", "DFlash2": f"dflash2:{scratch}/draft"}
+    choices = {"plain": "off", "3 drafts": "mtp:3", "7 drafts": "mtp:7"}
+    choices["DFlash2"] = f"dflash2:{scratch}/draft"
     contenders = {}
     for name, typed in choices.items():
-        config = speculation.tuned(speculation.read(typed), release)
+        config = speculation.tuned(speculation.read(typed))
         words = words_of({"speculative_config": config} if config else {})
         contenders[name] = proxy.Contender(
             proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from inference_patches import envs, releases
+from inference_patches import envs
 from inference_patches.plan import speculation
 from inference_patches.serving.arguments import words_of
 from inference_patches.suites.round import drafts
 from inference_patches.suites.support import profile, proxy
 from inference_patches.suites.support.timing import Report
-from inference_patches.suites.token.flash_next import ARGUMENTS, CACHE_BYTES, WEIGHT_BYTES
+from inference_patches.suites.token.flash_next import ARGUMENTS, CACHE_BYTES, WEIGHT_BYTES, fits
 from inference_patches.synthetic.shapes import FLASH_NEXT_PROXY
 
 CASE = "Flash-Next, 3 drafts"
@@ -23,10 +23,9 @@ _PROMPT_TOKENS, _RUNS = 8192, 3
 def time_the_proxy(device: torch.device) -> Report:
     from inference_patches.synthetic.writer import write_configs  # needs vLLM's dependencies
 
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info(device)[0] < WEIGHT_BYTES + CACHE_BYTES + proxy.WORKING_BYTES:
+    if not fits(device):
         return Report([], [f"`{CASE}` is left out: it needs 25 GiB."])
-    config = speculation.tuned(speculation.read(speculation.DEFAULT), releases.installed())
+    config = speculation.tuned(speculation.read(speculation.DEFAULT))
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         folder, profiles = Path(scratch, "proxy"), Path(scratch, "profiles")
         write_configs(folder, dataclasses.replace(FLASH_NEXT_PROXY, has_draft_layer=True))

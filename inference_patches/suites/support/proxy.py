@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from inference_patches import envs, releases
+from inference_patches import envs
 from inference_patches.serving import launch
 from inference_patches.synthetic.shapes import RANK_PROXY, ModelShape
 
@@ -70,7 +70,7 @@ def rounds(
     from inference_patches.serving.server import Server
 
     command = [
-        launch.vllm_program(releases.installed()),
+        launch.vllm_program(),
         "serve",
         str(folder),
         *_ARGUMENTS,

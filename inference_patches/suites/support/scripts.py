@@ -6,7 +6,7 @@ Both still do all their work, and only then are their tokens replaced.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inference_patches import envs, releases
+from inference_patches import envs
 from inference_patches.plan import speculation
 from inference_patches.serving.arguments import words_of
 from inference_patches.suites.support import proxy
@@ -28,7 +28,7 @@ _PROXY_ARGUMENTS = (
 
 def contender(typed: str, *arguments: str) -> proxy.Contender:
     """The proxy with this choice of `--speculation`."""
-    config = speculation.tuned(speculation.read(typed), releases.installed())
+    config = speculation.tuned(speculation.read(typed))
     words = words_of({"speculative_config": config} if config else {})
     environment = proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED) | ENVIRONMENT
     return proxy.Contender(environment, [*_PROXY_ARGUMENTS, *ARGUMENTS, *words, *arguments])

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from inference_patches import envs, releases
+from inference_patches import envs
 from inference_patches.plan import speculation
 from inference_patches.serving import launch
 from inference_patches.serving.arguments import CommandLine, words_of
-from inference_patches.suites import baselines
+from inference_patches.suites.baselines import marlin
 from inference_patches.suites.support import owner, profile, proxy
 from inference_patches.suites.support.timing import Report
 from inference_patches.suites.token import cases, flash_next
@@ -45,8 +45,8 @@ def _proxy_rounds(folder: Path, scratch: Path, device: torch.device) -> Rounds:
         "unfused": proxy.with_only(envs.ANY_DEVICE, envs.QUANT_LINEAR, envs.ATTENTION),
         "invariant": proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED, envs.BATCH_INVARIANT),
     }
-    if baselines.has_marlin(device):
-        environments["marlin"] = proxy.with_only() | baselines.MARLIN_ENVIRONMENT
+    if marlin.is_available(device):
+        environments["marlin"] = proxy.with_only() | marlin.server_environment()
     contenders = {
         name: proxy.Contender(environment, [*_PROXY_ARGUMENTS, profile.argument(scratch / name)])
         for name, environment in environments.items()
@@ -129,9 +129,8 @@ def bench(device: torch.device, line: CommandLine | None = None) -> Report:
     if line:
         with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
             return _measure(_own_rounds(line, Path(scratch)), Path(scratch), device)
-    if releases.installed().has_hyper_connections:
-        return flash_next.bench(device)
     with proxy.checkpoint(device) as folder:
         report = _measure(_proxy_rounds(folder, folder.parent, device), folder.parent, device)
         report.notes.insert(1, _memory_note(report.notes[0], folder))
-    return report
+    mixture = flash_next.bench(device)
+    return Report(report.rows + mixture.rows, report.notes + mixture.notes)

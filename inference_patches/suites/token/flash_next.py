@@ -48,9 +48,16 @@ def _measure(scratch: Path, device: torch.device) -> Report:
     return Report([row], notes)
 
 
+def fits(device: torch.device) -> bool:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0] >= WEIGHT_BYTES + CACHE_BYTES + proxy.WORKING_BYTES
+
+
 def bench(device: torch.device) -> Report:
     from inference_patches.synthetic.writer import write_configs  # needs vLLM's dependencies
 
+    if not fits(device):
+        return Report([], ["Flash-Next is left out: it needs 25 GiB."])
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         write_configs(Path(scratch, "proxy"), FLASH_NEXT_PROXY)
         return _measure(Path(scratch), device)

@@ -6,8 +6,6 @@ docs/clients.md and docs/service.md say what a user sees.
 import os
 import sys
 
-from inference_patches.releases import V0_19, installed
-
 # vLLM's are 4 and 16,384. Each of a request's choices costs the engine a copy of the prompt.
 _LIMITS = {"VLLM_MAX_STOP_STRINGS": "256", "VLLM_MAX_N_SEQUENCES": "128"}
 
@@ -26,8 +24,6 @@ def before_imports() -> None:
 def install() -> None:
     from vllm.reasoning import ReasoningParserManager
 
-    if installed() is V0_19:
-        return
     before_imports()
     ReasoningParserManager.register_lazy_module("qwen3", f"{__name__}.replies.reasoner", "Reasoner")
     if not is_this_process():

@@ -46,17 +46,28 @@ class _Step(NamedTuple):
 _steps: list[_Step] = []  # at most one, from the sampler to the end of `sample_tokens`
 
 
-def watch(logits: torch.Tensor, requests: Sequence[str], starts: Sequence[int]) -> None:
+def _watching(sample: Any, sampler: Any, logits: torch.Tensor, batch: Any, *rest: Any) -> Any:
     """Before the sampler, which may change them."""
-    _steps[:] = [_Step(list(requests), starts, row_maxima.send(logits))]
+    starts = batch.cu_num_logits_np.tolist()
+    _steps[:] = [_Step(list(batch.req_ids), starts, row_maxima.send(logits))]
+    return sample(sampler, logits, batch, *rest)
 
 
-def mark_outputs(runner_class: Any) -> None:
-    @patching.wrap(runner_class, "sample_tokens")
-    def marking(sample_tokens: Any, *args: Any, **kwargs: Any) -> Any:
-        _steps.clear()
-        output = sample_tokens(*args, **kwargs)
-        return step_outputs.checked(output, _steps.pop().mark) if _steps else output
+def _marking(sample_tokens: Any, *args: Any, **kwargs: Any) -> Any:
+    _steps.clear()
+    output = sample_tokens(*args, **kwargs)
+    return step_outputs.checked(output, _steps.pop().mark) if _steps else output
+
+
+def watch_logits() -> None:
+    """In a worker. Until vLLM itself ends a request whose logits are not finite."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+
+    for sampler_class in (Sampler, RejectionSampler):
+        patching.wrap(sampler_class, "__call__")(_watching)
+    patching.wrap(GPUModelRunner, "sample_tokens")(_marking)
 
 
 def _overflowed(output: Any) -> set[str]:

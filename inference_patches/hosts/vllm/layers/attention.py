@@ -9,10 +9,10 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
 from vllm.v1.attention.backends import triton_attn
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from inference_patches.errors import CheckpointError
 from inference_patches.hosts.vllm.planning import plan_of
-from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import attention
 from inference_patches.plan import Heads, Plan, contracts
 
@@ -44,7 +44,7 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
         if common.max_query_len > self.decode_queries:
             starts = common.query_start_loc_cpu
             counts = starts.diff().tolist()
-            known = adapter().cpu_lengths(common)
+            known = common.seq_lens_cpu_upper_bound  # exact for a prompt
             lengths = common.seq_lens if known is None else known
             short = (count for count in counts if count <= self.decode_queries)
             metadata.decode_queries = max(short, default=0)
@@ -70,7 +70,7 @@ class VoltaAttention(triton_attn.TritonAttentionImpl):
         self.heads = self._heads(config.model_config)
         self.refusal = plan_of(config).attention(self.heads).reason
         if self.refusal is None:
-            self.supports_quant_query_input = False  # Inductor's E4M3 cast needs a newer card
+            self.supports_quant_query_input = False  # our kernels take FP16 queries
 
     def _heads(self, model_config: Any) -> Heads:
         oddities = {
@@ -162,22 +162,17 @@ class VoltaBackend(triton_attn.TritonAttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
-        """vLLM 0.35 asks. In these, a layer's page is one piece of memory."""
-        from vllm.v1.kv_cache_layout import KVCacheLayout
-
+        """In these, a layer's page is one piece of memory."""
         return tuple(KVCacheLayout[name] for name in ("LBNHC", "LBHNC", "BLNHC", "BLHNC"))
 
 
 def paged(layer: Any, kv_cache: torch.Tensor) -> attention.PagedCache:
-    # vLLM 0.35's page is [KV head, token, K and V], and its bytes are ours to arrange.
-    if kv_cache.dim() == 4:
-        blocks, heads, tokens, both = kv_cache.shape
-        row = heads * both // 2
-        strides = kv_cache.stride(0), tokens * row, row, both // 2, 1
-        kv_cache = kv_cache.as_strided((blocks, 2, tokens, heads, both // 2), strides)
-    return attention.PagedCache(
-        kv_cache, layer._k_scale.data.view(-1), layer._v_scale.data.view(-1)
-    )
+    """vLLM's page is [KV head, token, K and V], and its bytes are ours to arrange."""
+    blocks, heads, tokens, both = kv_cache.shape
+    row = heads * both // 2
+    strides = kv_cache.stride(0), tokens * row, row, both // 2, 1
+    pages = kv_cache.as_strided((blocks, 2, tokens, heads, both // 2), strides)
+    return attention.PagedCache(pages, layer._k_scale.data.view(-1), layer._v_scale.data.view(-1))
 
 
 def _check_scales(layer: Any) -> None:

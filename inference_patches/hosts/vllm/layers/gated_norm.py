@@ -1,15 +1,12 @@
-"""The GDN layer's gated norm as one opaque op: vLLM's Triton kernel, or ours with its bits."""
+"""The GDN layer's gated norm: vLLM's Triton kernel, or ours with its bits."""
 
-import importlib
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.layernorm import RMSNormGated
+from vllm.third_party.flash_linear_attention.ops import layernorm_guard
 
-from inference_patches.hosts.vllm.releases import adapter
-from inference_patches.ops import gated_norm, library
-
-layernorm_guard = importlib.import_module(".layernorm_guard", adapter().gdn_kernels().__name__)
+from inference_patches.ops import gated_norm
 
 
 def vllm_norm(
@@ -30,7 +27,7 @@ def has_our_order(x: torch.Tensor) -> bool:
     return not x.is_cuda or layernorm_guard.calc_rows_per_block(len(x), x.device) == 1
 
 
-def _run(
+def routed_norm(
     x: torch.Tensor,
     z: torch.Tensor,
     weight: torch.Tensor,
@@ -42,14 +39,6 @@ def _run(
     is_wanted = one_pass if has_our_order(x) else keeps_order
     admitted = is_wanted and gated_norm.refusal(x, z, weight, activation) is None
     return (gated_norm.gated_norm if admitted else vllm_norm)(x, z, weight, eps, activation)
-
-
-routed_norm = library.define(
-    "vllm_gated_norm(Tensor x, Tensor z, Tensor weight, float eps, str activation, bool one_pass,"
-    " bool keeps_order=False) -> Tensor",
-    _run,
-    gated_norm.allocate,
-)
 
 
 def replacement_refusal(norm: Any) -> str | None:
@@ -71,5 +60,4 @@ class RoutedNorm(torch.nn.Module):
             gated_norm.prepare(self.weight.device)
 
     def forward(self, x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = routed_norm(x, z, self.weight, self.eps, self.activation, *self.choices)
-        return out
+        return routed_norm(x, z, self.weight, self.eps, self.activation, *self.choices)

@@ -7,28 +7,24 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
 from inference_patches.hosts.vllm.layers.decoder import mixers
 from inference_patches.hosts.vllm.layers.gated_norm import RoutedNorm, replacement_refusal
 from inference_patches.hosts.vllm.layers.gdn_backend import VoltaGdnBackend
 from inference_patches.hosts.vllm.layers.linear import Fp16Method, is_unquantized, packed_weight
 from inference_patches.hosts.vllm.planning import plan_of
-from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import gdn_core, gdn_projection
 from inference_patches.plan import GdnPath, GdnRoutes, table
 
-_VllmLayer: Any = adapter().gdn_layer()
 
-
-class RoutedGatedDeltaNet(_VllmLayer):
-    """Each release's subclass adds its way of being called, and `run_core`."""
-
+class RoutedGatedDeltaNet(QwenGatedDeltaNetAttention):
     norm: Any
-    backend: Any = VoltaGdnBackend
     path, has_our_core = GdnPath.APART, False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._fused_gdn_gated_rms_norm = None  # it would bypass the norm's module
         self.qkv_width = self.conv_dim // self.tp_size
         plan, ba = plan_of(get_current_vllm_config()), self.in_proj_ba
         if is_unquantized(ba) and plan.packs_beside_qkv(ba.prefix):
@@ -37,10 +33,12 @@ class RoutedGatedDeltaNet(_VllmLayer):
     def findings(self) -> dict[str, str | None]:
         """For `Plan.found`."""
         found = {"gated norm": replacement_refusal(self.norm)}
-        if self.gqa_interleaved_layout or not hasattr(self, "in_proj_qkvz"):
+        if self.gqa_interleaved_layout:
             found["GDN projection"] = "the rows are not ordered q, k, v, z"
         elif any(layer.bias is not None for layer in (self.in_proj_qkvz, self.in_proj_ba)):
             found["GDN projection"] = "a projection has a bias"
+        if self.beta_scale != 1 or self.use_replayssm:
+            found["GDN recurrence"] = "beta is scaled, or ReplaySSM is on"
         return found
 
     def take(self, routes: GdnRoutes) -> None:
@@ -58,10 +56,14 @@ class RoutedGatedDeltaNet(_VllmLayer):
         return gdn_core.Layer(self.conv1d.weight.data[:, 0], self.A_log.data, self.dt_bias.data)
 
     def get_attn_backend(self) -> Any:
-        return self.backend if self.has_our_core else super().get_attn_backend()
+        return VoltaGdnBackend if self.has_our_core else super().get_attn_backend()
+
+    def get_cache_checkpoint_alignment(self) -> Any:
+        """Our recurrence leaves a state at the end of a step alone."""
+        return None if self.has_our_core else super().get_cache_checkpoint_alignment()
 
     def core_arguments(self) -> tuple[gdn_core.Batch, gdn_core.Cache, gdn_core.Layer] | None:
-        """None while vLLM only measures memory, or captures the pieces between such calls."""
+        """None while vLLM only measures memory."""
         if (steps := get_forward_context().attn_metadata) is None:
             return None
         return steps[self.prefix].batch, gdn_core.Cache(*self.kv_cache), self._core_weights()
@@ -80,8 +82,6 @@ class RoutedGatedDeltaNet(_VllmLayer):
     def _project_apart(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
         """qkv, z, b and a, from vLLM's own linears."""
         ba, _ = self.in_proj_ba(x)
-        if not hasattr(self, "in_proj_qkvz"):  # LoRA keeps z apart
-            return self.in_proj_qkv(x)[0], self.in_proj_z(x)[0], *self.split_ba(ba)
         qkvz, _ = self.in_proj_qkvz(x)
         if not self.gqa_interleaved_layout:
             return qkvz[:, : self.qkv_width], qkvz[:, self.qkv_width :], *self.split_ba(ba)
@@ -102,11 +102,14 @@ class RoutedGatedDeltaNet(_VllmLayer):
         elif self.path is GdnPath.APART:
             # vLLM's recurrence leaves the rows that pad a graph's batch unwritten.
             readout = z.new_zeros(z.shape)
-        self.run_core(qkv, b, a, readout.unflatten(1, (-1, self.head_v_dim)))
+        self._forward_core(qkv, b, a, readout.unflatten(1, (-1, self.head_v_dim)))
         normed = self.norm(*(t.reshape(-1, self.head_v_dim).contiguous() for t in (readout, z)))
         return self.out_proj(normed.view(z.shape).to(z.dtype))[0]
 
+    def forward_cuda(self, hidden_states: torch.Tensor, qkvz_input: Any = None) -> Any:
+        return self.run(hidden_states)
+
 
 @functools.cache
-def register(layer_class: type[RoutedGatedDeltaNet]) -> None:
-    _VllmLayer.register_oot(layer_class)
+def install() -> None:
+    QwenGatedDeltaNetAttention.register_oot(RoutedGatedDeltaNet)

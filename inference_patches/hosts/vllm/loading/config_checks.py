@@ -6,24 +6,31 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine import arg_utils
+from vllm.platforms import current_platform
 from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
+from inference_patches import envs
 from inference_patches.checkpoints import audit, drafter, files, hub, selection
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
 from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.loading import quantization
 from inference_patches.hosts.vllm.log import logger
-from inference_patches.hosts.vllm.platform import machine
+from inference_patches.plan import refusals
 
 
 def check_before_loading() -> None:
     """The checks of `doctor`. vLLM's own refusals name no cure, and some come minutes later."""
 
+    @patching.wrap(type(current_platform), "verify_quantization")
+    def taking_only_ours(_: Any, platform: Any, method: str) -> None:
+        refusals.check_quantization(method, method in quantization.CONFIGS, envs.feature_flags())
+
     @patching.wrap(arg_utils.EngineArgs, "create_engine_config")
     def checking(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         chosen = selection.of_options(arguments.model, vars(arguments))
         speculation = selection.speculation_of(vars(arguments))
-        machine.admit_speculation(speculation)
+        refusals.check_options(vars(arguments))
         try:
             if not files.is_readable(arguments.model):
                 raise hub.NotOnHub("Only vLLM can open it.")
@@ -31,7 +38,7 @@ def check_before_loading() -> None:
             if checkpoint.is_saved_without_vision:
                 arguments.language_model_only = True
                 chosen = dataclasses.replace(chosen, vision=False)
-            audit.check(checkpoint, chosen, machine.lacks_newer_kernels(), logger.warning)
+            audit.check(checkpoint, chosen, logger.warning)
             if dflash2 := drafter.read(speculation, chosen):
                 drafter.check(speculation["model"], dflash2, checkpoint)
         except hub.NotOnHub as error:  # vLLM knows more sources

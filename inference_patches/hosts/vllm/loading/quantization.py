@@ -1,7 +1,6 @@
 """vLLM's configs for compressed-tensors, ModelOpt and `fp8`, with their linears sent to ours."""
 
 import copy
-import inspect
 import logging
 from typing import Any
 
@@ -91,21 +90,6 @@ class PackedModelOptNvfp4Config(PackedConfig, modelopt.ModelOptNvFp4Config):
 
 class PackedModelOptMixedConfig(PackedConfig, modelopt.ModelOptMixedPrecisionConfig):
     pass
-
-
-class QuantizableLMHead(ParallelLMHead):
-    """Qwen3.5 builds its head with no quantisation config, so a quantised one could not load."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(super().__init__).bind(*args, **kwargs)
-        config = get_current_vllm_config().quant_config
-        if isinstance(config, PackedConfig) and call.arguments.get("quant_config") is None:
-            call.arguments["quant_config"] = config
-        super().__init__(*call.args, **call.kwargs)
-
-    @classmethod
-    def install(cls) -> None:
-        ParallelLMHead.register_oot(cls)
 
 
 CONFIGS = {

@@ -1,7 +1,11 @@
-"""Has vLLM load the tensors that the index chooses, from whole files of any size."""
+"""Makes vLLM load each tensor from the file that the index names, even one too large to map.
+
+Until its own reader follows the index.
+"""
 
 import functools
 import itertools
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,7 @@ from inference_patches.checkpoints.selection import Selection
 from inference_patches.hosts.vllm import patching
 
 _READERS = ("safetensors", "multi_thread_safetensors", "fastsafetensors", "instanttensor")
+_CAST_TO_FP16 = "torch.bfloat16 into parameter with dtype torch.float16"
 _shards: dict[str, shards.Shard] = {}  # that are about to be read, by their paths
 
 
@@ -81,8 +86,8 @@ def install() -> None:
     patching.wrap(default_loader.DefaultModelLoader, "get_all_weights")(_respelt)
     for reader in _READERS:
         in_loader(f"{reader}_weights_iterator")(_read)
-
-
-def install_for_drafts() -> None:
-    """vLLM 0.35 maps each file once more, to see whether a draft needs it."""
-    patching.wrap(default_loader, "filter_safetensors_files_by_weight_name")(_wanted)
+    in_loader("filter_safetensors_files_by_weight_name")(_wanted)  # which maps each file again
+    # vLLM would warn of every tensor of a BF16 checkpoint.
+    logging.getLogger("vllm.model_executor.models.utils").addFilter(
+        lambda record: not record.getMessage().endswith(_CAST_TO_FP16)
+    )

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 
 _IMPORTED_REGARDLESS = ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C")
-# vLLM 0.19.1's packages, which the environment borrows, lack these or have other releases.
+# None has Volta code, and vLLM would use whichever is installed.
 _ABSENT = (
     *("vllm._moe_C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa3_C", "vllm.cumem_allocator"),
     *("flashinfer", "cutlass", "quack", "torchcodec", "torchcodec.decoders"),
 )
 _PASSES = "vllm.compilation.passes.pass_manager"
+# Layers look these up as they are built, and then run their own formula in torch.
+_ACTIVATIONS = (
+    *("gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
+    *("fatrelu_and_mul", "mul_and_silu", "silu_and_mul_with_clamp", "situ_and_mul"),
+)
 _QUERIES = (
     "cutlass_scaled_mm_supports_fp8",
     "cutlass_scaled_mm_supports_block_fp8",
@@ -70,4 +75,6 @@ def replace() -> Any:
     library = torch.library.Library("_C", "FRAGMENT")
     for schema, run in operators.items():
         library.impl(library.define(schema), run, "CompositeExplicitAutograd")
+    for name in _ACTIVATIONS:
+        library.define(f"{name}(Tensor(a!) out, Tensor x) -> ()")
     return library

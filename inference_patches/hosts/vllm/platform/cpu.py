@@ -1,39 +1,68 @@
-"""The platform: FP16, eager, and none of the kernels that vLLM's CPU build compiles."""
+"""The Volta platform with no card: vLLM's GPU worker takes a V100's code paths, on the CPU.
+
+Our operators run their references, vLLM's Triton kernels are interpreted, and there are no graphs.
+"""
 
 import os
 from typing import Any
 
-import torch
-from vllm.platforms.cpu import CpuPlatform
+import psutil
+from vllm.platforms.interface import DeviceCapability
 
-os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # binding needs a compiled op
-os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")  # GiB, in place of half the machine's memory
+from inference_patches.hosts.vllm.platform import interpreter
+from inference_patches.hosts.vllm.platform.volta import VoltaPlatform
+from inference_patches.runtime.devices import VOLTA
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # with which vLLM keeps Triton, though it has no driver
+os.environ["VLLM_TRITON_FORCE_FIRST_CONFIG"] = os.environ["VLLM_DISABLE_PYNCCL"] = "1"
+interpreter.install()
 
 
-class ReferencePlatform(CpuPlatform):
-    supported_dtypes = (torch.float16, torch.float32)
-
-    @classmethod
-    def import_kernels(cls) -> None:
-        """The CUDA wheel holds none for a CPU."""
-
-    @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        """Whatever its flag says, since vLLM's own needs a compiled kernel."""
-        return "inference_patches.hosts.vllm.layers.attention.VoltaBackend"
+class ReferencePlatform(VoltaPlatform):
+    device_type, dispatch_key, dist_backend = "cpu", "CPU", "gloo"
+    cards = 64  # as many as are asked for
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
-        from vllm.config import CompilationMode
+    def get_device_capability(cls, device_id: int = 0) -> Any:
+        return DeviceCapability(*VOLTA)
 
-        compilation = vllm_config.compilation_config
-        compilation.mode, compilation.custom_ops = CompilationMode.NONE, ["none"]
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "CPU"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return int(psutil.virtual_memory().total)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def device_count(cls) -> int:
+        return cls.cards
+
+    @classmethod
+    def current_device(cls) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> int:
+        return int(psutil.Process().memory_info().rss)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CUDAGraphMode
+
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        super().apply_config_platform_defaults(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
-            worker = "inference_patches.hosts.vllm.platform.cpu_worker.ReferenceWorker"
-            vllm_config.parallel_config.worker_cls = worker
-        # The base class would reset the size at which attention and GDN pages are equal, and
-        # refuse an FP8 cache.
-        cache = vllm_config.cache_config
-        chosen, cache.cache_dtype = (cache.block_size, cache.cache_dtype), "auto"
-        super().check_and_update_config(vllm_config)
-        cache.block_size, cache.cache_dtype = chosen
+            vllm_config.parallel_config.worker_cls = f"{__name__}_worker.ReferenceWorker"

@@ -1,11 +1,10 @@
 """Fixes the choices that vLLM would make by timing kernels at every start."""
 
 import importlib
-from typing import Any
 
-from inference_patches.hosts.vllm.platform import machine
-from inference_patches.hosts.vllm.releases import adapter
+import triton
 
+_KERNELS = "vllm.third_party.flash_linear_attention.ops"
 # Module and kernel of GDN prefill, to its block sizes and warps. Autotuning compiles 100 variants
 # for sm_70, which takes minutes. docs/design/architecture.md says how these were chosen.
 VOLTA_PREFILL_CONFIGS: dict[tuple[str, str], tuple[dict[str, int], int]] = {
@@ -19,21 +18,7 @@ VOLTA_PREFILL_CONFIGS: dict[tuple[str, str], tuple[dict[str, int], int]] = {
 
 
 def pin_gdn_prefill() -> None:
-    import triton
-
     for (module, name), (blocks, warps) in VOLTA_PREFILL_CONFIGS.items():
-        kernels = importlib.import_module(f".{module}", adapter().gdn_kernels().__name__)
+        kernels = importlib.import_module(f"{_KERNELS}.{module}")
         autotuner = getattr(kernels, name).fn  # inside its heuristics
         autotuner.configs = [triton.Config(blocks, num_warps=warps, num_stages=1)]
-
-
-def pin_inductor_reductions(options: dict[str, Any]) -> None:
-    """Inductor times several orders of summation, so two starts could differ in their bits."""
-    if options.setdefault("deterministic", True):
-        options["benchmark_combo_kernel"] = False
-
-
-def pin(vllm_config: Any) -> None:
-    pin_inductor_reductions(vllm_config.compilation_config.inductor_compile_config)
-    if machine.is_volta():
-        pin_gdn_prefill()

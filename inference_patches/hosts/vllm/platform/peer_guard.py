@@ -55,10 +55,7 @@ def open_channel() -> PeerChannel | None:
 
 
 def channel_to_sum(rows: torch.Tensor) -> PeerChannel | None:
-    """The channel, unless vLLM's all-reduce should take these rows. All ranks choose alike.
-
-    Operators ask as they run, since a cached graph must also serve a start that has no channel.
-    """
+    """The channel, unless vLLM's all-reduce should take these rows. All ranks choose alike."""
     if (channel := open_channel()) is None or all_reduce.refusal(rows):
         return None
     return channel if len(rows) <= channel.fast_tokens or envs.BATCH_INVARIANT.is_on() else None

@@ -7,8 +7,8 @@ import torch
 from vllm.platforms.cuda import CudaPlatform
 
 from inference_patches import envs
-from inference_patches.errors import SetupError
-from inference_patches.releases import UTILIZATION, V0_35
+from inference_patches.plan import refusals
+from inference_patches.vllm_version import UTILIZATION
 
 os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"  # our operators do not mark where to break
 for feature in ("USE_FLASHINFER_SAMPLER", "ALLREDUCE_USE_FLASHINFER", "ALLREDUCE_USE_SYMM_MEM"):
@@ -27,13 +27,6 @@ class VoltaPlatform(CudaPlatform):
         """Volta's on a newer card too, where vLLM would otherwise reach for its libraries."""
         real = super().get_device_capability(device_id)
         return real and min(real, type(real)(7, 0))
-
-    @classmethod
-    def verify_quantization(cls, quant: str) -> None:
-        from inference_patches.hosts.vllm.loading.quantization import CONFIGS
-        from inference_patches.plan import refusals
-
-        refusals.check_quantization(quant, quant in CONFIGS, envs.feature_flags(), V0_35)
 
     @classmethod
     def is_arch_support_pdl(cls) -> bool:
@@ -58,8 +51,8 @@ class VoltaPlatform(CudaPlatform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         compilation = vllm_config.compilation_config
-        if compilation.mode not in (None, CompilationMode.NONE):
-            raise SetupError("On Volta this vLLM runs without torch.compile: drop its `mode`.")
+        refusals.check_routes(envs.feature_flags())
+        refusals.check_compilation(compilation.mode)
         compilation.mode, compilation.custom_ops = CompilationMode.NONE, ["none"]
         if compilation.cudagraph_mode != CUDAGraphMode.NONE:
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY

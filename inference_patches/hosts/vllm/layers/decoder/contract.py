@@ -7,22 +7,21 @@ import torch
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.model_executor.models import qwen3_next
+from vllm.models.qwen3_5.nvidia.model import Qwen3_5DecoderLayer, Qwen3_5RMSNorm
 
 from inference_patches.hosts.vllm.layers.attention import VoltaAttention
 from inference_patches.hosts.vllm.layers.decoder.mixers import rotary_layer
 from inference_patches.hosts.vllm.layers.experts import block as experts
 from inference_patches.hosts.vllm.layers.linear import is_linear, is_packed, is_unquantized
-from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import rotary
 from inference_patches.plan.routes import FOREIGN_LAYERS, VLLM_EXPERTS
 
 
 def layers_of(module: Any) -> list[Any]:
     """Those of this pipeline stage, if the module is a stack of the layers that we know."""
-    known = adapter().decoder_layer().forward
     stack = getattr(module, "layers", None)
     layers = stack if isinstance(stack, torch.nn.ModuleList) else ()
-    return [layer for layer in layers if type(layer).forward is known]
+    return [layer for layer in layers if type(layer).forward is Qwen3_5DecoderLayer.forward]
 
 
 def stack_of(model: torch.nn.Module) -> Any:
@@ -30,15 +29,15 @@ def stack_of(model: torch.nn.Module) -> Any:
 
 
 def is_gemmas(norm: torch.nn.Module) -> bool:
-    return type(norm) in (GemmaRMSNorm, adapter().decoder_norm())
+    return type(norm) in (GemmaRMSNorm, Qwen3_5RMSNorm)
 
 
 def attention_refusal(block: Any) -> str | None:
     impl, rope = block.attn.impl, block.rotary_emb
     if not isinstance(impl, VoltaAttention) or impl.refusal:
         return "attention is vLLM's"
-    if not block.attn_output_gate or getattr(block.attn, "calculate_kv_scales", False):
-        return "attention has no output gate, or calculates its KV scales"
+    if not block.attn_output_gate:
+        return "attention has no output gate"
     plain_kinds = RotaryEmbedding.forward_native, MRotaryEmbedding.forward_native
     if type(rope).forward_native not in plain_kinds or not rope.is_neox_style:
         return f"RoPE is a {type(rope).__name__} that does not turn halves by a table"

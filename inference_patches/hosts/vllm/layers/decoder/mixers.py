@@ -1,4 +1,4 @@
-"""What lies between the projections of a GDN or an attention block, as one operator each."""
+"""What lies between the projections of a GDN or an attention block."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfe
 
 from inference_patches.hosts.vllm.layers.attention import paged
 from inference_patches.hosts.vllm.layers.linear import packed_weight
-from inference_patches.ops import act_and_mul, gdn_core, gdn_projection, library, rotary
+from inference_patches.ops import act_and_mul, gdn_core, gdn_projection, rotary
 from inference_patches.ops.fused_add_rms_norm import Norm
 
 
-def _gdn_step(qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor, layer_name: str) -> None:
+def gdn_step(qkvz: torch.Tensor, ba: torch.Tensor, out: torch.Tensor, layer_name: str) -> None:
     layer = get_forward_context().no_compile_layers[layer_name]
     if (arguments := layer.core_arguments()) is None:
         out.zero_()
@@ -40,7 +40,8 @@ def rotary_layer(block: Any) -> rotary.Layer:
     return rotary.Layer(*weights, block.q_norm.variance_epsilon, axes.to(table.device), table)
 
 
-def _gated_attention(
+@maybe_transfer_kv_layer
+def gated_attention(
     projected: torch.Tensor,
     positions: torch.Tensor,
     out: torch.Tensor,
@@ -57,16 +58,3 @@ def _gated_attention(
     layer.impl.attend(out.view_as(queries), queries, cache, step, gates if fused else None)
     if not fused:
         act_and_mul.product_into(out, out, gates.view_as(out), silu=False)
-
-
-gdn_step = library.define(
-    "vllm_gdn_step(Tensor qkvz, Tensor ba, Tensor(a!) out, str layer_name) -> ()",
-    _gdn_step,
-    lambda *_: None,
-)
-gated_attention = library.define(
-    "vllm_gated_attention(Tensor projected, Tensor positions, Tensor(a!) out, str layer_name,"
-    " bool fused) -> ()",
-    maybe_transfer_kv_layer(_gated_attention),
-    lambda *_: None,
-)

@@ -1,1 +1,1 @@
-"""Qwen's mixture of experts on our kernels, in both releases. See docs/design/moe.md."""
+"""Qwen's mixture of experts on our kernels. See docs/design/moe.md."""

@@ -14,7 +14,6 @@ from inference_patches.hosts.vllm.layers import linear
 from inference_patches.hosts.vllm.layers.experts.stacks import ExpertStacks
 from inference_patches.hosts.vllm.planning import plan_of
 from inference_patches.hosts.vllm.platform import peer_guard
-from inference_patches.hosts.vllm.releases import adapter
 from inference_patches.ops import all_reduce, library, moe, moe_block
 from inference_patches.plan import Plan, table
 
@@ -89,11 +88,8 @@ def _build(build: Any, block: Any, vllm_config: Any, prefix: str = "", **options
     text, scheme = plan.model.text, plan.experts_scheme(prefix)
     if plan.experts(prefix).is_ours and isinstance(scheme, Scheme):
         sizes = text["num_experts"], text["hidden_size"], text["moe_intermediate_size"]
-        stacks, factory = (
-            ExpertStacks(scheme, f"{prefix}.experts", *sizes),
-            adapter().experts_factory,
-        )
-        with patching.replaced(qwen3_next, factory, lambda *_, **__: stacks, __name__):
+        stacks = ExpertStacks(scheme, f"{prefix}.experts", *sizes)
+        with patching.replaced(qwen3_next, "FusedMoEFactory", lambda *_, **__: stacks, __name__):
             build(block, vllm_config, prefix, **options)
     else:
         build(block, vllm_config, prefix, **options)

@@ -1,23 +1,21 @@
-"""The real vLLM 0.35.0 in its own environment, on the torch that users get, with no GPU."""
+"""The real vLLM on our platform, on the torch that users get, with no GPU."""
 
 import json
 import os
 import re
 import socket
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
 
 from inference_patches.serving.server import Server as Node
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
-from tests.support import agent, layouts, mixtures, served
-from tests.support.checkpoints import small_mistral, with_draft_layer
-from tests.support.newer_host import ARGUMENTS, CARDLESS, NEEDED, PYTHON, SERVE
-from tests.support.served import Server
+from tests.support import layouts, mixtures, served
+from tests.support.checkpoints import with_draft_layer
+from tests.support.served import NO_GPU, SERVE, TINY, Server
 
-ROOT = Path(__file__).parents[2]
 # What we override or call. `patching` checks those that we replace or wrap.
 TARGETS = {
     "config:VllmConfig": ["_get_quantization_config"],
@@ -45,7 +43,7 @@ CHECK = """
 import json, pkgutil, sys, torch, vllm
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
-from inference_patches.hosts.vllm.releases import adapter
+from inference_patches.hosts.vllm import register
 from inference_patches.runtime import toolchain
 from inference_patches.hosts.vllm.platform import kernel_pins
 from inference_patches.hosts.vllm.platform.volta import VoltaPlatform
@@ -56,12 +54,11 @@ for place, names in json.loads(sys.argv[1]).items():
     for name in names:
         getattr(pkgutil.resolve_name("vllm." + place), name)
 load_general_plugins()
-for name in ("gdn_layer", "decoder_layer", "decoder_norm", "key_check", "generation_error"):
-    assert getattr(adapter(), name)()
+register()  # twice is harmless
+assert not torch.cuda.is_initialized()
 kernel_pins.pin_gdn_prefill()
 from inference_patches.hosts.vllm.platform import collectives
-from inference_patches.hosts.vllm.models import flash_next
-from inference_patches.hosts.vllm.models import qwen3_5
+from inference_patches.hosts.vllm import routing
 cache = vllm.config.VllmConfig().cache_config
 assert (cache.enable_extensible_kv_cache, cache.gpu_memory_utilization) == (False, 0.9)
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
@@ -87,12 +84,10 @@ import vllm.models.qwen4_exp.nvidia.ops.hc
 assert vllm.platforms.current_platform.is_cuda()
 """
 
-pytestmark = NEEDED
-
 
 def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
-    environment = os.environ | CARDLESS | {"VLLM_SM70_DECODE_FUSED": "1"}
-    command = [PYTHON, "-c", CHECK, json.dumps(TARGETS)]
+    environment = os.environ | NO_GPU | {"VLLM_SM70_DECODE_FUSED": "1", "VLLM_SM70_ANY_DEVICE": "1"}
+    command = [sys.executable, "-c", CHECK, json.dumps(TARGETS)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
@@ -102,7 +97,7 @@ def test_the_plugin_loads_with_no_compiled_library_and_finds_every_target():
 def test_the_doctor_and_the_baselines_of_verify_and_bench_need_no_compiled_library(
     checkpoint, baseline
 ):
-    command = [PYTHON, "-c", COMMANDS, checkpoint, baseline]
+    command = [sys.executable, "-c", COMMANDS, checkpoint, baseline]
     result = subprocess.run(command, env=os.environ | served.NO_GPU, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
@@ -129,13 +124,12 @@ def test_what_would_need_a_compiled_library_stops_the_start_with_the_cure(
         del config["quantization_config"]
         (folder / "config.json").write_text(json.dumps(config))
     flags = {f"VLLM_SM70_{flag}": "1", "VLLM_SM70_ANY_DEVICE": str(int(flag != "HC_FUSED"))}
-    command = [str(PYTHON), "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *ARGUMENTS]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *TINY]
     if model == "16-bit experts":
         command.append("--load-format=dummy")
-    with Server(command, CARDLESS | flags, tmp_path / "log") as server:
+    with Server(command, NO_GPU | flags, tmp_path / "log") as server:
         assert server.process.wait(300) != 0
         assert re.search(cure, server.log()), server.log()
-        assert ("serve --vllm 0.19.1" in server.log()) == (flag != "HC_FUSED")
 
 
 def errors_of(server, folder, lengths):
@@ -147,8 +141,8 @@ def errors_of(server, folder, lengths):
 def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100(tmp_path):
     writer.write_checkpoint(tmp_path / "tensors", mixtures.TINY)
     folder = mixtures.as_published(tmp_path / "tensors", tmp_path)
-    command = [str(ROOT / "scripts" / "serve"), str(folder), "-tp=2", *ARGUMENTS]
-    with Server(command, CARDLESS, tmp_path / "log") as server:
+    command = [*SERVE, str(folder), "-tp=2", *TINY, served.COMPILED_FOR_SM70]
+    with Server(command, NO_GPU | served.PROBED, tmp_path / "log") as server:
         reports = sorted(server.wait_until_ready().route_reports(), key=len)  # the draft's first
         routes = served.FUSED, "experts: 4 nvfp4", "sparse attention: 1 Volta", "hyper-connection"
         assert len(reports) == 4 and all(route in r for r in reports[2:] for route in routes)
@@ -157,25 +151,11 @@ def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100
         assert {"_ple_conv_kernel", "_hc_gate_mix_kernel", "_topk_topp_kernel"} <= compiled
 
 
-def test_a_dense_model_speculates_on_our_decoder_and_reuses_a_prefix(checkpoint, tmp_path):
-    folder = layouts.write("modelopt mixed", checkpoint, tmp_path / "modelopt")
-    folder = with_draft_layer(folder, tmp_path / "model")
-    caching = ["--enable-prefix-caching", served.COUNT_CACHED]
-    caching += ["--max-model-len=4096", "--max-num-batched-tokens=1024"]
-    command = [*SERVE, str(folder), *ARGUMENTS, *caching]
-    with Server(command, CARDLESS, tmp_path / "log") as server:
-        draft, target = sorted(server.wait_until_ready().route_reports(), key=len)
-        assert "decoder: 1 fused" in draft and "decoder: 4 fused" in target
-        assert errors_of(server, folder, (7, 70)) <= served.TOLERANCE
-        assert sum(served.steps_by_accepted_drafts(server)[1:]) > 0
-        agent.assert_reuses_the_prefix(server, oracles.load(folder))
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("layers", [[2, 2], [1, 1, 2]], ids=len)
 def test_pipeline_stages_agree_with_transformers(checkpoint, tmp_path, layers):
-    command = [*SERVE, str(checkpoint), f"-pp={len(layers)}", *ARGUMENTS]
-    with Server(command, CARDLESS, tmp_path / "log") as server:
+    command = [*SERVE, str(checkpoint), f"-pp={len(layers)}", *TINY]
+    with Server(command, NO_GPU, tmp_path / "log") as server:
         reports = " ".join(server.wait_until_ready().route_reports())
         assert sorted(map(int, re.findall(r"decoder: (\d) fused", reports))) == layers
         assert errors_of(server, checkpoint, (7, 70)) <= served.TOLERANCE
@@ -190,11 +170,10 @@ def test_two_nodes_on_loopback_agree_with_transformers(checkpoint, tmp_path, spl
             "--master-addr=127.0.0.1",
             f"--master-port={free.getsockname()[1]}",
         ]
-    command = [*SERVE, str(checkpoint), split, *ARGUMENTS, *meeting]
-    one_card = CARDLESS | {"CARDLESS_CARDS": "1"}  # vLLM takes a node's cards for its ranks
+    command = [*SERVE, str(checkpoint), split, *TINY, *meeting]
     with (
-        Node([*command, "--node-rank=0"], one_card, tmp_path / "first") as first,
-        Node([*command, "--node-rank=1", "--headless"], one_card, tmp_path / "second") as second,
+        Node([*command, "--node-rank=0"], NO_GPU, tmp_path / "first") as first,
+        Node([*command, "--node-rank=1", "--headless"], NO_GPU, tmp_path / "second") as second,
     ):
         assert errors_of(first.wait_until_ready(), checkpoint, (7, 70)) <= served.TOLERANCE
         fused = f"decoder: {4 if split == '-tp=2' else 2} fused"
@@ -208,14 +187,6 @@ def test_two_nodes_on_loopback_agree_with_transformers(checkpoint, tmp_path, spl
 def test_a_mixture_speculates_by_default(tmp_path, kind):
     writer.write_checkpoint(tmp_path / "plain", getattr(mixtures, kind))
     folder = with_draft_layer(tmp_path / "plain", tmp_path / "model")
-    with Server([*SERVE, str(folder), *ARGUMENTS], CARDLESS, tmp_path / "log") as server:
+    with Server([*SERVE, str(folder), *TINY], NO_GPU, tmp_path / "log") as server:
         assert errors_of(server.wait_until_ready(), folder, (7, 70)) <= served.TOLERANCE
         assert sum(served.steps_by_accepted_drafts(server)[1:]) > 0
-
-
-@pytest.mark.full
-def test_a_model_with_a_sliding_window_gets_our_attention(tmp_path):
-    folder = small_mistral(tmp_path / "model", sliding_window=32)
-    with Server([*SERVE, str(folder), *ARGUMENTS], CARDLESS, tmp_path / "log") as server:
-        assert "attention: 2 Volta" in server.wait_until_ready().route_reports()[0]
-        assert errors_of(server, folder, (7, 25, 200)) <= served.TOLERANCE
