@@ -62,7 +62,7 @@ def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
         | diagnosis.environment
         | {"STANDIN_MEMORY": str(card.total_bytes)}
     )
-    command = [sys.executable, "-c", SERVE, "serve", served.SERVE[-1], *arguments]
+    command = [sys.executable, "-c", SERVE, "serve", *arguments]
     with Server(command, environment, tmp_path / "log", routes) as server:
         context = server.wait_until_ready().post("/tokenize", prompt="")["max_model_len"]
         prompt = random.Random(0).choices(range(50_000), k=context - 8)
