@@ -88,10 +88,10 @@ struct IntegerRowGroup {
 template <int kBits>
 class IntegerDot {
  public:
-  __device__ __forceinline__ explicit IntegerDot(const HalfGroup& x) {
+  __device__ __forceinline__ explicit IntegerDot(const HalfGroup& x, bool is_live = true) {
 #pragma unroll
     for (int k = 0; k < kGroupSize; ++k) {
-      const float2 pair = to_floats(x.pair(k / 2));
+      const float2 pair = to_floats(is_live ? x.pair(k / 2) : 0u);
       const float value = k % 2 ? pair.y : pair.x;
       lifted_[k] = value * (kLift / (1 << place(k) - shift(k)));
       sum_ = fmaf(value, kLift, sum_);

@@ -115,9 +115,9 @@ struct Nvfp4RowGroup {
 template <class RowGroup>
 class Dot {
  public:
-  __device__ __forceinline__ explicit Dot(const HalfGroup& x) {
+  __device__ __forceinline__ explicit Dot(const HalfGroup& x, bool is_live = true) {
 #pragma unroll
-    for (int i = 0; i < HalfGroup::kPairs; ++i) x_[i] = to_floats(x.pair(i));
+    for (int i = 0; i < HalfGroup::kPairs; ++i) x_[i] = to_floats(is_live ? x.pair(i) : 0u);
   }
 
   __device__ __forceinline__ float operator()(const RowGroup& row_group, int row) const {

@@ -83,7 +83,7 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
     }
     const HalfGroup x_group = input.load(group, weight.groups);
     if (!kFitsBesideNorm) row_group.load(weight, first, group);
-    const Dot<RowGroup> dot(live ? x_group : HalfGroup{});
+    const Dot<RowGroup> dot(x_group, live);
 
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
