@@ -13,7 +13,7 @@ template <int kBits>
 struct IntegerRowGroup {
   static constexpr int kCodeBits = kBits;
   static constexpr Scaling kScaling = Scaling::kSumsByRow;
-  static constexpr int kGemvBlocks = 3, kNormedGemvBlocks = kBits == 4 ? 3 : 2;
+  static constexpr int kGemvBlocks = kBits == 4 ? 3 : 2, kNormedGemvBlocks = kGemvBlocks;
   static constexpr float kUndo = 0x1p42f, kScaledUndo = 1.0f;
   static constexpr unsigned kMask = (1 << kBits) - 1;
   static constexpr int kSlots = 16 / kBits;  // pairs in a word
