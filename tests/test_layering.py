@@ -13,7 +13,7 @@ LAYERS = [
     {"envs"},
     {"vllm_version"},
     {"old_torch"},
-    {"runtime"},
+    {"runtime", "client", "page"},
     {"formats"},
     {"ops", "checkpoints"},
     {"synthetic", "plan"},

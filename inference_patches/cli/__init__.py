@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from inference_patches import secret_options, vllm_version
+from inference_patches.cli import client_options
 from inference_patches.errors import SetupError
 from inference_patches.runtime import signals
 
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "[vLLM arguments]",
     )
     serve.add_argument("--demo", metavar="chat", help="serve a small model that talks")
+    client_options.add_commands(command)
     doctor = command(
         "doctor",
         "Check this machine and MODEL, a folder or hub name, and print a launch command.",
@@ -109,6 +111,8 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(words: list[str]) -> argparse.Namespace:
     """What is not ours becomes `arguments`, for vLLM's parser."""
     parser = _parser()
+    if words[:1] == ["launch"]:
+        return client_options.parse_launch(parser, words)
     topics = [word for word in words if word.startswith("--help=")]  # of vLLM's help
     options, rest = parser.parse_known_args([word for word in words if word not in topics])
     named = [options.model] if getattr(options, "model", None) else []
@@ -126,11 +130,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
+    if argv is None and options.command != "launch":  # whose agent runs the user's own programs
         # Or each `python -m` below us, vLLM's too, would run a yaml.py of the current folder.
         os.environ["PYTHONSAFEPATH"] = "1"
         signals.interrupt_on_stop()
-    options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         # Imported late: `kernels` and `--help` work without torch.
         return int(importlib.import_module(f"{__name__}.{options.command}").run(options))
@@ -138,6 +142,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except ModuleNotFoundError as error:
         message = f"{options.command} needs {error.name}: install this package's `vllm` extra."
+    except BrokenPipeError:  # as in `status --watch | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         # A server that is told to stop has done its job. A check that is stopped has not passed.
         return 0 if options.command == "serve" else 128 + [*signals.received, signal.SIGINT][0]

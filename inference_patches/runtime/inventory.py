@@ -1,5 +1,6 @@
 """The cards that a server would get: the visible ones, or V100s that a user asks about."""
 
+import contextlib
 import functools
 import os
 import re
@@ -42,6 +43,19 @@ def installed() -> list[Installed]:
         return [Installed(*(ask(handle) for ask in questions)) for handle in handles]
     except pynvml.NVMLError:  # `driver` explains it
         return []
+
+
+def memory_in_use(indices: list[int]) -> list[dict[str, int | str]]:
+    """By every process. It opens no CUDA context, and leaves out a card that does not answer."""
+    cards = []
+    for index in indices:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            name, memory = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle)
+            sizes = {"used_bytes": memory.used, "total_bytes": memory.total}
+            cards.append({"index": index, "name": name, **sizes})
+    return cards
 
 
 def _index(typed: str, cards: list[Installed]) -> str:

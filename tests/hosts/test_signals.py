@@ -105,7 +105,6 @@ def test_after_a_crash_the_status_says_so_and_a_restart_answers(start, victim):
     if victim == "Worker":
         with start() as server:
             begin_a_stream(server)
-            summary = (
-                rf"Ready\.\n.*address +{server.url}/v1\n.*model .*\n.*tokens\n.*speculation +off"
-            )
+            summary = rf"Ready\.\n.*\n.*address +{server.url}/v1\n.*model .*\n.*tokens\n"
+            summary += ".*speculation +off"
             assert re.search(summary, server.log())

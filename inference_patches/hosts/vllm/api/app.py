@@ -14,7 +14,7 @@ from vllm.renderers.params import TokenizeParams, apply_max_tokenize_tokens
 
 from inference_patches import envs
 from inference_patches.hosts.vllm import patching
-from inference_patches.hosts.vllm.api import errors, guards, key, streams
+from inference_patches.hosts.vllm.api import errors, guards, key, page, status, streams
 from inference_patches.hosts.vllm.api.requests import body
 from inference_patches.runtime import address
 
@@ -48,6 +48,8 @@ def _adding_routes(register: Any, options: Any, app: FastAPI, tasks: Any, *rest:
             "/v1/responses/input_tokens", dependencies=[Depends(validate_json_request)]
         )
         route(_count_input_tokens)
+        app.get("/status")(status.status)
+        page.add_routes(app)
 
 
 def _adding_guards(add: Any, options: Any, app: FastAPI, *rest: Any) -> None:

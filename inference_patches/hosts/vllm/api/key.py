@@ -1,4 +1,4 @@
-"""With a key set, only health, version and metrics answer without it."""
+"""With a key set, only health, version, metrics and the page's own files answer without it."""
 
 import secrets
 
@@ -6,7 +6,9 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_OPEN_PATHS = ("/health", "/version", "/metrics", "/metrics/")
+from inference_patches.hosts.vllm.api import page
+
+_OPEN_PATHS = ("/health", "/version", "/metrics", "/metrics/", *page.OPEN_PATHS)
 _REFUSAL = {"error": "Unauthorized"}
 
 

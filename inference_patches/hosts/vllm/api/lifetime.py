@@ -13,8 +13,8 @@ from vllm.exceptions import RetryableRequestError
 from inference_patches import envs
 from inference_patches.errors import SetupError
 from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.api import status
 from inference_patches.hosts.vllm.log import logger
-from inference_patches.plan import speculation
 from inference_patches.runtime import address, signals
 
 _DRAINING_SECONDS = 45  # with the engine's own end, within the 60 of docs/service.md's unit
@@ -24,15 +24,13 @@ _crashes: list[bool] = []  # for each call to shut the engine down, whether it h
 
 
 def _summary(options: Any, vllm_config: Any) -> str:
-    names, drafts = options.served_model_name or [options.model], vllm_config.speculative_config
-    facts = {
-        "address": f"unix:{options.uds}" if options.uds else f"{address.url(vars(options))}/v1",
-        "model": min(names, key=len),
-        "context": f"{vllm_config.model_config.max_model_len:,} tokens",
-        "speculation": speculation.describe(vars(drafts) if drafts else {}),
-    }
-    if not options.uds and options.host in (None, "0.0.0.0", "::"):
-        facts["address"] += ", and on every other address of this machine"
+    url, facts = address.url(vars(options)), status.facts(options, vllm_config)
+    places = {"chat": f"{url}/", "address": f"{url}/v1"}
+    if options.uds:
+        places = {"address": f"unix:{options.uds}"}
+    elif options.host in (None, "0.0.0.0", "::"):
+        places["address"] += ", and on every other address of this machine"
+    facts = places | facts | {"context": f"{facts['context']:,} tokens"}
     return "\n".join(["", "Ready.", *(f"  {name:13}{fact}" for name, fact in facts.items()), ""])
 
 

@@ -1,0 +1,1 @@
+"""What talks to a running server. It imports no torch, so that its commands start at once."""
