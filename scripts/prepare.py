@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import importlib.util
 import os
@@ -13,6 +15,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -90,19 +93,42 @@ def pip_install(step: str, *arguments: str) -> None:
         sys.exit("\n".join(["", *last_lines, "", cure]))
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Two installs into one .venv would spoil it."""
+    with (ROOT / ".venv.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for another process, which is setting up {VENV}.", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def main(extras: list[str]) -> None:
     # An editable install lists the package's modules, so a new module needs it redone too.
     sources = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", CONSTRAINTS]
     sources += [file for file in ROOT.glob("csrc/**/*") if file.is_file()]
     state = digest(sources, list(ROOT.glob("inference_patches/**/*.py")))
     stamps = [VENV / f"installed-{extra}" for extra in extras]
-    if all(stamp.exists() and stamp.read_text() == state for stamp in stamps):
-        return
 
+    def is_current() -> bool:
+        return all(stamp.exists() and stamp.read_text() == state for stamp in stamps)
+
+    if is_current():
+        return
+    if not is_reusable() and sys.version_info[1] not in MINORS and (python := find_python()):
+        print(f"vLLM needs another Python, so this takes {python}.", file=sys.stderr)
+        sys.exit(subprocess.call([python, __file__, *extras]))
+    with alone():
+        if not is_current():
+            install(extras)
+            for stamp in stamps:
+                stamp.write_text(state)
+
+
+def install(extras: list[str]) -> None:
     if not is_reusable():
-        if sys.version_info[1] not in MINORS and (python := find_python()):
-            print(f"vLLM needs another Python, so this takes {python}.", file=sys.stderr)
-            sys.exit(subprocess.call([python, __file__, *extras]))
         if problems := machine_problems():
             sys.exit("\n".join(["This machine is not ready:", *(f"- {p}" for p in problems)]))
         print(
@@ -122,8 +148,6 @@ def main(extras: list[str]) -> None:
     source = (ROOT / "inference_patches" / "vllm_version.py").read_text()
     (version,) = re.findall(r'^VERSION = "(.*)"', source, re.MULTILINE)
     pip_install("[3/3] vLLM", "--no-deps", f"vllm=={version}")
-    for stamp in stamps:
-        stamp.write_text(state)
 
 
 if __name__ == "__main__":

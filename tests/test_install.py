@@ -1,5 +1,6 @@
 """The README's set-up checks, and installs outside the checkout."""
 
+import contextlib
 import json
 import os
 import re
@@ -46,6 +47,29 @@ def test_on_python_3_10_it_takes_a_newer_one_that_runs(monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match="0"):
         prepare.main(["vllm"])
     assert (tmp_path / "said").read_text().split() == [prepare.__file__, "vllm"]
+
+
+def test_a_second_install_waits_and_a_stop_leaves_none_running(tmp_path):
+    """With a set-up whose install is a child that sleeps."""
+    for name in ("scripts/serve", "scripts/prepare.py", "constraints/vllm.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    for name in ("pyproject.toml", "CMakeLists.txt"):
+        (tmp_path / name).touch()
+    source = tmp_path / "scripts/prepare.py"
+    sleeping = "subprocess.call(['sh', '-c', 'echo Installing >&2; exec sleep 300'])"
+    source.write_text(source.read_text().replace("    install(extras)", f"    {sleeping}"))
+    with contextlib.ExitStack() as stack:
+        scripts = []
+        for said in (b"Installing", b"Waiting for another process"):
+            script = subprocess.Popen([tmp_path / "scripts/serve"], stderr=subprocess.PIPE)
+            scripts.append(stack.enter_context(script))
+            stack.callback(script.terminate)
+            assert script.stderr.readline().startswith(said)
+        for script in reversed(scripts):
+            script.terminate()
+            # The pipe closes only once all that hold it have ended.
+            assert script.communicate(timeout=60)[1] == b"" and script.returncode == 0
 
 
 def test_the_version_stands_once_and_the_install_has_no_second_vllm():

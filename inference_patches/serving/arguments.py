@@ -1,5 +1,6 @@
 """Reads a command line as vLLM does, by asking its own parser."""
 
+import atexit
 import functools
 import json
 import os
@@ -60,6 +61,7 @@ class _Parser:
 _parser = functools.cache(_Parser)
 
 
+@atexit.register  # or one that is still importing would outlive a command that is stopped
 def close_parser() -> None:
     if _parser.cache_info().currsize:
         with _parser().process as process:

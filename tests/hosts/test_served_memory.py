@@ -68,6 +68,9 @@ def assert_serves_as_counted(tmp_path, cards, is_hollow=False):
         prompt = random.Random(0).choices(range(50_000), k=context - 8)
         request = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True}
         reply = server.post("/v1/completions", **request, logprobs=None if is_hollow else 0)
+        if not is_hollow:
+            scored = server.post("/v1/completions", prompt=prompt[:8192], prompt_logprobs=20)
+            assert len(scored["choices"][0]["prompt_logprobs"]) == 8192
         print(
             re.search(r"vllm serve .*", server.log())[0],
             counted["weight_bytes_per_card"],

@@ -192,6 +192,11 @@ def numbers_that_are_not_finite_are_a_400(clients):
 
 
 @check
+def the_longest_lists_of_tokens_leave_the_engine_running(clients):
+    served.assert_takes_the_longest_lists(clients.server)
+
+
+@check
 def only_health_version_and_metrics_answer_without_the_key(clients):
     url, body = clients.server.url, json.dumps({"messages": [QUESTION], "max_tokens": 1})
     with httpx.Client(base_url=url, trust_env=False) as web:

@@ -14,11 +14,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 from transformers import AutoProcessor
 
 from inference_patches import envs
+from inference_patches.errors import SetupError
 from inference_patches.plan import table
 from inference_patches.serving import launch, server
 from tests.oracles import model as oracle
@@ -259,3 +261,12 @@ def steps_by_accepted_drafts(server):
     at_least = server.metric("spec_decode_num_drafts_total")
     at_least += server.metric("spec_decode_num_accepted_tokens_per_pos_total")
     return [more - fewer for more, fewer in itertools.pairwise([*at_least, 0])]
+
+
+def assert_takes_the_longest_lists(server):
+    """One token more in any of them would overflow a table of the sampler's."""
+    request = {"prompt": [1], "max_tokens": 2, "min_tokens": 2, "stop_token_ids": list(range(112))}
+    request["allowed_token_ids"] = [200 + at % 500 for at in range(1024)]
+    assert server.post("/v1/completions", **request)["usage"]["completion_tokens"] == 2
+    with pytest.raises(SetupError, match=r"400.*allowed_token_ids"):
+        server.post("/v1/completions", **request | {"allowed_token_ids": [200] * 1025})

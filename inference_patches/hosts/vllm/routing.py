@@ -6,7 +6,7 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from inference_patches.errors import SetupError
-from inference_patches.hosts.vllm.engine import overflow
+from inference_patches.hosts.vllm.engine import overflow, prompt_logprobs
 from inference_patches.hosts.vllm.layers import attention, gdn, linear, sampling
 from inference_patches.hosts.vllm.layers.decoder import contract
 from inference_patches.hosts.vllm.layers.decoder import route as decoder
@@ -27,6 +27,7 @@ def before_load(plan: Plan, device: torch.device) -> None:
         kernel_pins.pin_gdn_prefill()
         others.refuse()
         overflow.watch_logits()
+        prompt_logprobs.install()
         drafts.install()
     if plan.engine.flags.linear:
         experts.install()

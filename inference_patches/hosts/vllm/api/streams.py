@@ -51,6 +51,8 @@ def _generating(generate: Any, engine: Any, *args: Any, **kwargs: Any) -> AsyncI
 
 async def _with_pings(convert: Any, serving: Any, chunks: Any) -> AsyncIterator[str]:
     """Until vLLM keeps Anthropic's streams alive."""
+    # This API reports no reasoning tokens, and to count them vLLM copies all tokens at each step.
+    serving._include_reasoning_tokens_details = False
     stream = with_sse_keep_alive(convert(serving, chunks), _keep_alive_seconds)
     async with contextlib.aclosing(stream) as events:
         async for event in events:

@@ -39,6 +39,7 @@ def _check_numbers(value: Any, path: str, integers: range) -> None:
 
 
 def normalize(body: Node, context: int) -> None:
+    body.get("structured_outputs", dict)  # which vLLM reads before it checks it
     for name, value in body.value.items():
         if name not in _FREE_FORM:
             _check_numbers(value, name[:100], _INT64)
@@ -55,6 +56,8 @@ def _verifying(verify: Any, sampling: Any) -> None:
             _check_numbers(value, name, _INT64 if name == "seed" else _INT32)
     if detection := sampling.repetition_detection:
         _check_numbers(dataclasses.asdict(detection), "repetition_detection", _INT32)
+    if grammar := sampling.structured_outputs:  # which reaches the engine in MessagePack
+        _check_numbers(grammar.json, "schema", range(_INT64[0], 2**64))
     for name, (least, most) in _RANGES.items():
         if not least <= getattr(sampling, name) <= most:
             raise Malformed(name, f"it must be from {least} to {most}.")
