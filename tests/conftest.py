@@ -34,8 +34,20 @@ def _is_slow_to_emulate(item):
     )
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Some GPU tests need the card to themselves. More CPU servers at once need more memory."""
+    return 0 if torch.cuda.device_count() else 2
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name == "test_coverage.py")
     for item in items:
+        # One worker takes a whole file, so that its servers start once, or all emulated tests.
+        if config.getoption("loadgroup", False) and not item.get_closest_marker("xdist_group"):
+            group = EMULATED if item.get_closest_marker("emulated") else str(item.path)
+            item.add_marker(pytest.mark.xdist_group(group))
         if _is_slow_to_emulate(item):
             item.add_marker(pytest.mark.full)
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():

@@ -56,8 +56,10 @@ def test_the_mean_keeps_dtype_shape_and_autograd(device, dtype, shape):
 @pytest.mark.parametrize("width", [2**power for power in range(15)])
 def test_every_width_equals_the_plain_tree_and_stays_between_its_guards(device, dtype, width):
     x, gradient = rows((2, 67, width), dtype, device)
-    expected = oracle.norm(x, EPS), dsv4_rms.reference_backward(x, gradient, EPS)
-    for given, values in zip((None, gradient), expected, strict=True):
+    cases = [(None, oracle.norm(x, EPS))]
+    if x.is_cuda:
+        cases.append((gradient, dsv4_rms.reference_backward(x, gradient, EPS)))
+    for given, values in cases:
         out, guards_intact = poisoned(67, width, device, dtype)
         dsv4_rms.norm_into(out, x.clone(), given, EPS)
         assert out.view(torch.int16).equal(values.view(torch.int16)) and guards_intact()

@@ -28,7 +28,9 @@ def rollout(q, freqs_cis, positions, out=None):
 
 
 def trainer(q, freqs_cis, positions):
-    return oracle.with_rope(oracle.norm(q, EPS), freqs_cis, positions)
+    is_emulated = q.is_cuda and q.device.type == "cpu"
+    product = oracle.contracted_product if is_emulated else torch.mul
+    return oracle.with_rope(oracle.norm(q, EPS), freqs_cis, positions, product)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -41,7 +43,7 @@ def test_into_a_head_padded_buffer_it_equals_the_trainer(device, dtype, index, t
         out = rollout(q, freqs_cis, positions.to(index), padded[:, 7 : 7 + heads])
     assert same_bits(out, trainer(q, freqs_cis, positions))
     assert padded.isnan().sum() == padded.numel() - out.numel()
-    if device.type == "cuda":
+    if q.is_cuda:
         launch.assert_called_once()
         assert launch.call_args.args[2] is q and launch.call_args.args[-1] is out
 

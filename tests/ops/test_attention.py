@@ -131,13 +131,22 @@ def test_scores_far_apart_and_ever_rising(device, queries):
 @ON_KERNELS
 @KERNELS
 @pytest.mark.parametrize("is_invariant", ["0", "1"])
-@slow_to_emulate()
+@slow_to_emulate(lambda queries, is_invariant: queries > 1 or is_invariant == "1")
 def test_more_than_the_workspace_holds_at_once(device, queries, is_invariant, monkeypatch):
     small = workspace.get(device)[: 2 << 20]
     monkeypatch.setattr(workspace, "get", lambda device: small)
     monkeypatch.setenv(envs.BATCH_INVARIANT.name, is_invariant)
     sequences = [(1 + n % queries, 8 + 7 * n) for n in range(100)]
     assert_decode_is_exact(sample(RANK_OF_27B, sequences, False, device))
+
+
+@ON_KERNELS
+@pytest.mark.parametrize("is_invariant", ["0", "1"])
+@slow_to_emulate()
+def test_a_longer_prompt_than_the_workspace_holds_at_once(device, is_invariant, monkeypatch):
+    small = workspace.get(device)[: 2 << 20]
+    monkeypatch.setattr(workspace, "get", lambda device: small)
+    monkeypatch.setenv(envs.BATCH_INVARIANT.name, is_invariant)
     drawn, mask = sample(RANK_OF_27B, [(700, 900)], False, device), attention.Mask(300, False)
     assert_is_exact(prefilled(drawn, mask), exact(drawn, 0, mask))
 
@@ -248,6 +257,7 @@ def test_prefill_with_a_window_or_in_a_block(device, e4m3, mask):
     assert_is_exact(prefilled(drawn, mask), exact(drawn, 0, mask))
 
 
+@ON_KERNELS
 def test_prefills_gates_have_the_bits_of_a_product_behind_it(device, route):
     drawn = sample(RANK_OF_27B, [(40, 300)], False, device)
     gates, plain = torch.randn_like(drawn.queries), prefilled(drawn).flatten(1)

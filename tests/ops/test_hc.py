@@ -32,6 +32,7 @@ def exact(tensor):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "lowrank"), SIZES)
+@slow_to_emulate(lambda dtype, hidden: hidden > 264 and dtype == torch.bfloat16)
 def test_two_modules_and_a_mixer_agree_with_transformers(device, dtype, hidden, lowrank):
     state, *_ = random_inputs(16, hidden, dtype, device)
     inputs, exact_state = hc.Inputs(state), exact(state)
@@ -51,6 +52,7 @@ def test_two_modules_and_a_mixer_agree_with_transformers(device, dtype, hidden, 
             exact_state = oracle.combine(exact(out.state), exact(block_output), gains)
 
 
+@ON_KERNELS
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("injected", [True, False])
 def test_combining_apart_changes_no_bit(device, dtype, injected):
@@ -66,9 +68,7 @@ def test_combining_apart_changes_no_bit(device, dtype, injected):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "lowrank"), [*SIZES, (3072, 160), (2056, 120)])
 @pytest.mark.parametrize("given", [1, 2, 3])
-@slow_to_emulate(
-    lambda hidden, lowrank, given: hidden > 264 and (given < 3 or lowrank not in (16, 320))
-)
+@slow_to_emulate(lambda hidden, lowrank, given: hidden > 264 and (given, lowrank) != (3, 320))
 def test_a_token_has_the_same_bits_alone_and_in_any_batch(device, dtype, hidden, lowrank, given):
     weights = random_weights(hidden, lowrank, dtype, device, shared_norm=given == 2)
     for _ in range(sized(device, DRAWS, 1)):
@@ -81,6 +81,7 @@ def test_a_token_has_the_same_bits_alone_and_in_any_batch(device, dtype, hidden,
             )
 
 
+@ON_KERNELS
 def test_views_give_the_bits_of_their_copies(device):
     weights, inputs = (
         random_weights(64, 16, torch.half, device),

@@ -7,7 +7,7 @@ from inference_patches.ops import act_and_mul, attention, rotary
 from inference_patches.suites.attention.samples import RANK_OF_27B, Heads, sample
 from inference_patches.suites.decode.samples import rotary_sample
 from tests.oracles.weights import roundings
-from tests.support.tensors import poisoned, same_bits
+from tests.support.tensors import ON_KERNELS, poisoned, same_bits
 
 SHAPES = pytest.mark.parametrize(
     ("heads", "sections"),
@@ -30,6 +30,11 @@ def applied(inputs, fused):
     rotary.apply_into(out, projected, positions, layer, cache, slots, fused)
     assert all(intact() for intact in guards)
     return *out, cache.values
+
+
+def with_padding(inputs):
+    inputs.slots[5] = -1
+    return inputs._replace(slots=inputs.slots[:-2])
 
 
 @SHAPES
@@ -66,15 +71,20 @@ def test_sections_that_are_not_interleaved_follow_each_other():
     assert rotary.frequency_axes([2, 3, 1], interleaved=False).tolist() == [0, 0, 1, 1, 1, 2]
 
 
+@ON_KERNELS
 @SHAPES
 @pytest.mark.parametrize("e4m3", [False, True])
-def test_the_fused_launch_keeps_every_bit_and_skips_padding(device, heads, sections, e4m3):
-    inputs = rotary_sample(300, device, e4m3, heads, sections)
-    inputs.slots[5] = -1
-    inputs = inputs._replace(slots=inputs.slots[:-2])
+def test_the_fused_launch_keeps_every_bit(device, heads, sections, e4m3):
+    inputs = with_padding(rotary_sample(300, device, e4m3, heads, sections))
     fused, unfused = applied(inputs, True), applied(inputs, False)
     assert all(same_bits(a.half(), b.half()) for a, b in zip(fused, unfused, strict=True))
-    assert fused[2][:, 0].flatten(2).any(dim=2).sum() == 297
+
+
+@SHAPES
+@pytest.mark.parametrize("e4m3", [False, True])
+def test_padding_is_not_written_to_the_cache(device, heads, sections, e4m3):
+    *_, cache = applied(with_padding(rotary_sample(300, device, e4m3, heads, sections)), True)
+    assert cache[:, 0].flatten(2).any(dim=2).sum() == 297
 
 
 @pytest.mark.parametrize("fused", [False, True])

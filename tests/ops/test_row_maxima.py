@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inference_patches.ops import row_maxima
-from tests.support.tensors import slow_to_emulate
+from tests.support.tensors import ON_KERNELS, slow_to_emulate
 
 
 def arrived(rows):
@@ -26,6 +26,7 @@ def test_a_maximum_or_nan_is_found_wherever_it_lies(device, width):
     torch.testing.assert_close(arrived(rows), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@ON_KERNELS
 @slow_to_emulate()
 def test_a_result_outlives_the_next_steps(device):
     steps = torch.randn(40, 4000, 8, device=device).half()

@@ -32,9 +32,17 @@ def exact(x, eps):
     return torch.nn.functional.rms_norm(x.double(), x.shape[-1:], eps=eps)
 
 
-def with_rope(normed, freqs_cis, positions):
+def contracted_product(x, y):
+    """Torch's complex product on a GPU, which rounds only the second product of each part."""
+    real = x.real.double() * y.real - x.imag * y.imag
+    imaginary = x.real.double() * y.imag + x.imag * y.real
+    return torch.complex(real.float(), imaginary.float())
+
+
+def with_rope(normed, freqs_cis, positions, product=torch.mul):
     tail = normed[..., -64:].float()
-    turned = torch.complex(tail[..., 0::2], tail[..., 1::2]) * freqs_cis[positions].unsqueeze(1)
+    pairs = torch.complex(tail[..., 0::2], tail[..., 1::2])
+    turned = product(pairs, freqs_cis[positions].unsqueeze(1))
     result = normed.clone()
     result[..., -64::2], result[..., -63::2] = turned.real, turned.imag
     return result

@@ -44,11 +44,11 @@ inline void st_volatile_u64(void* address, const unsigned long long (&from)[2], 
 
 inline void mov_u64(unsigned long long& to, unsigned long long from) { to = from; }
 
-// Only a thread that waits looks at the clock.
+// Only a thread that waits looks at the clock. On CPU time, a busy machine makes no rank late.
 inline unsigned long long globaltimer() {
   emulator::pause();
   timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
   return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
