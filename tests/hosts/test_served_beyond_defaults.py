@@ -53,10 +53,9 @@ def test_a_lora_adapter_changes_the_model_or_is_refused(start, checkpoint, oracl
 
 
 FAMILIES = {
-    "Gemma3Text": ({"head_dim": 64, "sliding_window": 32}, "2 Volta"),
+    "Gemma": ({"head_dim": 64, "tie_word_embeddings": False}, "2 Volta"),  # a gated GELU
     "Phi3": ({"hidden_size": 384, "pad_token_id": 0, "eos_token_id": 1}, "heads are 96 wide"),
-    "GPTNeoX": ({}, "2 Volta"),
-    "Starcoder2": ({"bos_token_id": 0, "eos_token_id": 1}, "2 Volta"),
+    "Phi": ({"num_key_value_heads": 4}, "2 Volta"),  # biases, LayerNorm and a plain GELU
 }
 
 
