@@ -24,6 +24,13 @@ CONSTRAINTS = ROOT / "constraints" / "vllm.txt"
 MINORS = (13, 12, 11)  # of the releases of Python 3 that vLLM and the pinned wheels support
 INSTALL_GB, DOWNLOAD_GB = 9, 4
 LINES_OF_A_FAILURE = 40
+# Lines of pip and ninja, and what they mean to someone who waits.
+PROGRESS = {
+    r"Downloading (?:\S*/)?([^-]+)-\S+ \((\d{3,}\.\d MB|[\d.]+ GB)\)": r"downloading \1, \2",
+    r"Building editable for \S+ \(pyproject.toml\): started": "compiling the kernels",
+    r"\[(\d+)/(\d+)\] (?:Generating|Building|Linking)": r"compiled \1 of \2",
+    r"Installing collected packages": "unpacking",
+}
 
 
 def free_gb(folder: Path) -> float:
@@ -79,14 +86,23 @@ def digest(files: list[Path], names: list[Path]) -> str:
 
 
 def pip_install(step: str, *arguments: str) -> None:
-    """Shows only the step. pip's output stays in a file, and its end is shown if it fails."""
+    """Shows the step and its progress. pip's output goes to a file, whose end a failure shows."""
     pip = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--disable-pip-version-check"]
+    command = [*pip, "--verbose", "-c", str(CONSTRAINTS), *arguments]  # which shows the build
     log, started = VENV / "install.log", time.monotonic()
-    print(f"{step} ... ", end="", file=sys.stderr, flush=True)
-    with log.open("wb") as output:
-        command = [*pip, "-c", str(CONSTRAINTS), *arguments]
-        status = subprocess.call(command, cwd=ROOT, stdout=output, stderr=output)
-    print("failed" if status else f"{time.monotonic() - started:.0f} s", file=sys.stderr)
+    print(step, file=sys.stderr)
+    with log.open("wb", buffering=0) as output:
+        child = subprocess.Popen(
+            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        for line in child.stdout or ():
+            output.write(line)
+            for pattern, progress in PROGRESS.items():
+                if found := re.match(pattern, line.decode(errors="replace").strip()):
+                    print(f"      {found.expand(progress)}", file=sys.stderr)
+        status = child.wait()
+    seconds = time.monotonic() - started
+    print(f"      {'failed' if status else 'done'} after {seconds:.0f} s", file=sys.stderr)
     if status:
         last_lines = log.read_text(errors="replace").splitlines()[-LINES_OF_A_FAILURE:]
         cure = f"pip's whole output is in {log}. Running this again resumes the install."

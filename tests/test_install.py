@@ -72,6 +72,23 @@ def test_a_second_install_waits_and_a_stop_leaves_none_running(tmp_path):
             assert script.communicate(timeout=60)[1] == b"" and script.returncode == 0
 
 
+def test_the_install_shows_its_progress_and_the_end_of_a_failure(monkeypatch, tmp_path, capsys):
+    said = [
+        "Downloading six-1.17.0-py2.py3-none-any.whl (11 kB)",
+        "Downloading torch-2.10.0-cp311-cp311-manylinux_2_28_x86_64.whl (915.7 MB)",
+        "  [3/22] Generating kernels/linear.sm_70.cubin",
+        "  error: no space left",
+    ]
+    (python := tmp_path / "bin" / "python").parent.mkdir()
+    python.write_text("\n".join(["#!/bin/sh", *(f"echo '{line}'" for line in said), "exit 1"]))
+    python.chmod(0o755)
+    monkeypatch.setattr(prepare, "VENV", tmp_path)
+    with pytest.raises(SystemExit, match="no space left"):
+        prepare.pip_install("Step")
+    shown = [line.strip() for line in capsys.readouterr().err.splitlines()]
+    assert shown[:-1] == ["Step", "downloading torch, 915.7 MB", "compiled 3 of 22"]
+
+
 def test_the_version_stands_once_and_the_install_has_no_second_vllm():
     sources = [*ROOT.glob("inference_patches/**/*.py"), *ROOT.glob("scripts/*.py")]
     sources += [ROOT / name for name in ("pyproject.toml", "Dockerfile", "scripts/test")]

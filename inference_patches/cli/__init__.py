@@ -19,6 +19,30 @@ _WITH_VLLM_ARGUMENTS = {
     *(("verify", "stream"), ("verify", "range"), ("bench", "token"), ("bench", "round")),
     ("bench", "agent"),
 }
+_COMMON_OPTIONS = """\
+common vLLM arguments (--help=all has the rest, and --help=WORD searches):
+  --port N              default: 8000
+  --host 0.0.0.0        serve other machines too; needs a key
+  --api-key KEY         or better VLLM_API_KEY, which `ps` does not show
+  --served-model-name NAME
+                        the name that clients see
+  --max-model-len N     the context; default: all that fits
+  --kv-cache-dtype fp8_e4m3
+                        twice the context, from a cache of 8 bits
+  --language-model-only no images, and more context
+  --max-num-seqs N      how many requests run at once
+  -tp N                 how many cards to use; default: all that can be
+  --default-chat-template-kwargs.reasoning_effort EFFORT
+                        for requests that name none, such as low or medium
+  --config FILE         these options, in YAML
+"""
+
+
+class _KeepingLines(argparse.HelpFormatter):
+    """Wraps a description, and leaves a table as it is."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return text if "\n" in text else super()._fill_text(text, width, indent)
 
 
 def _require_our_vllm(version: str) -> None:
@@ -55,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="inference-patches serve [MODEL | --demo chat] [--speculation CHOICE] "
         "[vLLM arguments]",
     )
+    serve.epilog, serve.formatter_class = _COMMON_OPTIONS, _KeepingLines
     serve.add_argument("--demo", metavar="chat", help="serve a small model that talks")
     client_options.add_commands(command)
     doctor = command(

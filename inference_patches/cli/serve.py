@@ -87,5 +87,6 @@ def _serve(options: Namespace, model: str, words: list[str]) -> NoReturn:
     os.environ.update(command.environment)
 
     print(f"\nThis amounts to:\n\n  {command.shell_line()}\n")
-    print(f'Loading takes minutes. Once it says "Ready.", try:\n\n  {_curl(command)}\n')
+    page = "" if command.options.get("uds") else f"open {command.url()}/ or "
+    print(f'Loading takes minutes. Once it says "Ready.", {page}try:\n\n  {_curl(command)}\n')
     _become(command.program, command.arguments)

@@ -59,6 +59,8 @@ def test_each_way_to_more_context_gives_what_is_promised(published):
         plain, _ = examine(published["nvidia"], imagined(cards))
         assert len(plain.model["context_gains"]) == ways
         for typed, gain in plain.model["context_gains"].items():
+            (said,) = (found.message for found in plain.findings if found.check == "more context")
+            assert f"{plain.model['context'] + gain:,} tokens in all with {typed}" in said
             choice = "off" if "--speculation off" in typed else None
             typed = typed.removeprefix("--speculation off")
             longer, _ = examine(published["nvidia"], imagined(cards), typed, speculation=choice)

@@ -1,6 +1,7 @@
 """Real vLLM servers on the PyTorch references."""
 
 import contextlib
+import json
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ import psutil
 import pytest
 import requests
 
-from inference_patches import envs
+from inference_patches import cli, envs
 from inference_patches.errors import SetupError
 from inference_patches.suites.round import turn
 from tests.oracles import model
@@ -90,6 +91,14 @@ def test_codex_may_send_earlier_output_back_with_fewer_fields(one_rank):
     ]
     reply = one_rank.post("/v1/responses", input=history, max_output_tokens=2, store=False)
     assert reply["usage"]["output_tokens"] == 2
+
+
+def test_status_shows_what_a_round_yields(one_rank, capsys):
+    one_rank.post("/v1/chat/completions", **HELLO)
+    assert cli.main(["status", one_rank.url, "--json"]) == 0
+    status, drafted = json.loads(capsys.readouterr().out), one_rank.drafted()
+    assert status["tokens_per_round"] == round(1 + drafted.accepted / drafted.rounds, 2)
+    assert status["speculation"].startswith("MTP") and status["request_tokens_per_s"] > 0
 
 
 def test_chat_streams_what_it_answers_whole(one_rank):

@@ -146,7 +146,7 @@ def _report_gains(
     gains = {option: other.context - budget.context for option, other in changes.items()}
     if gains := {option: gain for option, gain in gains.items() if gain > 0}:
         diagnosis.model["context_gains"] = gains
-        listed = "; ".join(f"{gain:,} tokens with {option}" for option, gain in gains.items())
+        listed = "; ".join(f"{changes[name].context:,} tokens in all with {name}" for name in gains)
         diagnosis.note("more context", "ok", listed)
 
 
