@@ -1,1 +1,1 @@
-"""FP8 and NVFP4 inference on V100s, as a plugin for stock vLLM."""
+"""FP8, NVFP4 and INT4 inference on V100s, as a plugin for stock vLLM."""

@@ -44,7 +44,7 @@ class Flag:
 
 QUANT_LINEAR = Flag(
     "VLLM_SM70_QUANT_LINEAR",
-    "Run FP8 and NVFP4 linears weight-only, on the Volta kernels.",
+    "Run FP8, NVFP4 and integer linears weight-only, on the Volta kernels.",
 )
 GDN_RMSNORM_ONEPASS = Flag(
     "VLLM_SM70_GDN_RMSNORM_ONEPASS",

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from inference_patches.checkpoints import drafter, names
+from inference_patches.checkpoints import drafter, names, tensor_parallel
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
@@ -58,13 +58,11 @@ def is_known(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.headers) and all(isinstance(text.get(key), int) for key in _NEEDED_KEYS)
 
 
-def _packed_bytes(format: str, rows: int, inputs: int) -> int:
-    return packed.size_bytes(format, rows, inputs)
+def _fp8_bytes(rows: int, inputs: int) -> int:
+    return packed.size_bytes("fp8", rows, inputs)
 
 
-def _loaded_bytes(scheme: object, parts: Mapping[str, Header]) -> int:
-    if isinstance(scheme, Scheme):
-        return _packed_bytes(scheme.format, *scheme.matrix_shape(parts))
+def _plain_bytes(parts: Mapping[str, Header]) -> int:
     return sum(
         part.values * (2 if part.dtype == torch.float32 else part.dtype.itemsize)
         for part in parts.values()
@@ -108,7 +106,13 @@ def share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
 
 def module_bytes(module: str, layout: Layout, text: Mapping[str, Any], ranks: int) -> int:
     parts = layout.parts(module)
-    size = _loaded_bytes(layout.scheme(module), parts)
+    scheme, held = layout.scheme(module), layout.held_scheme(module)
+    if isinstance(scheme, Scheme) and isinstance(held, Scheme):
+        is_split = ranks > 1 and tensor_parallel.splits_inputs(module)
+        inputs = scheme.matrix_shape(parts)[1] // ranks if is_split else 0
+        size = scheme.size_bytes(parts, held.cut_at(inputs))
+    else:
+        size = _plain_bytes(parts)
     is_matrix = any(len(part.shape) > 1 for part in parts.values())
     return share(module, size, text, ranks) if is_matrix else size
 
@@ -123,7 +127,7 @@ def of_draft_layer(
             continue
         is_rounded_here = is_rounded and not re.search(r"\.experts\b|gate$", module)
         if is_rounded_here and layout.scheme(module) is None and len(parts["weight"].shape) == 2:
-            total += share(module, _packed_bytes("fp8", *parts["weight"].shape), text, ranks)
+            total += share(module, _fp8_bytes(*parts["weight"].shape), text, ranks)
         else:
             total += module_bytes(module, layout, text, ranks)
     experts = sum(
@@ -141,11 +145,11 @@ def of_drafter(checkpoint: Checkpoint, ranks: int) -> DraftFootprint:
         if len(size) != 2 or name.startswith("candidate_selector."):
             total += 2 * math.prod(size)
         elif _REPLICATED_IN_A_DRAFTER.search(name):
-            total += _packed_bytes("fp8", *size)
+            total += _fp8_bytes(*size)
         else:
             module = name.removesuffix(".weight")
             copies = 2 if module.endswith(("k_proj", "v_proj")) else 1  # one is for the context
-            total += copies * share(module, _packed_bytes("fp8", *size), config, ranks)
+            total += copies * share(module, _fp8_bytes(*size), config, ranks)
     values = 2 * head * max(1, _kv_heads(config) // ranks) * config["num_hidden_layers"]
     window = config.get("sliding_window") or config["max_position_embeddings"]
     return DraftFootprint(total, window_values=values, window=window)
@@ -156,7 +160,7 @@ def of_draft_head(checkpoint: Checkpoint, layout: Layout, ranks: int, format: st
     text, scheme = checkpoint.text_config, layout.layer_scheme("lm_head")
     if isinstance(scheme, Scheme) and scheme.format == format:
         return 0
-    return _packed_bytes(format, text["vocab_size"], text["hidden_size"]) // ranks
+    return packed.size_bytes(format, text["vocab_size"], text["hidden_size"]) // ranks
 
 
 def of_rank(
@@ -168,7 +172,7 @@ def of_rank(
         if names.is_draft(module):
             continue
         if ".ngram_embedding" in module:
-            table_bytes += _loaded_bytes(None, parts) // ranks
+            table_bytes += _plain_bytes(parts) // ranks
         elif names.is_vision(module):
             vision_bytes += module_bytes(module, layout, text, ranks)
         else:

@@ -1,15 +1,22 @@
 """The scheme of each linear, from the dtypes, shapes and suffixes of its stored tensors."""
 
+import functools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from inference_patches.checkpoints import names
-from inference_patches.checkpoints.declaration import Declaration, Declared, no_kernel
+from inference_patches.checkpoints.declaration import (
+    ONLINE_OPTION,
+    Declaration,
+    Declared,
+    no_kernel,
+)
 from inference_patches.checkpoints.shards import Header
 from inference_patches.errors import CheckpointError
-from inference_patches.formats import schemes
+from inference_patches.formats import act_order, integer, schemes
+from inference_patches.formats.integer import IntegerScheme
 from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 
 Parts = Mapping[str, Header]  # by the last word of the tensor's name
@@ -40,6 +47,27 @@ def _is_16_bit(parts: Parts) -> bool:
     return not has_scales and not any(header.holds_codes for header in parts.values())
 
 
+def _has_matrices(module: str, parts: Parts) -> bool:
+    """One, or a stack of experts."""
+    return module.endswith(".experts") or ("weight" in parts and len(parts["weight"].shape) == 2)
+
+
+def _packed_name(module: str) -> str:
+    """The same for the modules that share a packed weight."""
+    return re.sub(r"(?<=\.experts\.)\d+\.", "", names.fused(module))
+
+
+def _signature(parts: Parts) -> tuple[object, ...]:
+    return tuple((name, header.dtype, *header.shape) for name, header in parts.items())
+
+
+def _stated_shape(parts: Parts) -> list[int] | None:
+    """What weight_shape holds, if there is one on the disk."""
+    header = parts.get(integer.SHAPE)
+    contents = header.contents() if header and header.shape == [2] else None
+    return None if contents is None else contents.tolist()
+
+
 def _likeness(scheme: Scheme, parts: Parts) -> tuple[int, int]:
     shared = parts.keys() & scheme.parts
     return sum(scheme.parts[name].takes(parts[name].dtype) for name in shared), len(shared)
@@ -57,6 +85,13 @@ class Layout:
             self.modules[module][part] = header
         self._stored_names = {names.bare(module): module for module in self.modules}
         self._fitting: dict[object, list[Scheme]] = {}  # a mixture has tens of thousands alike
+        self._found: dict[str, list[Declared | None]] = {}
+        self._held: dict[str, Declared | None] = {}
+
+    def rounded_online(self) -> "Layout":
+        """Of the same 16-bit tensors under --quantization fp8."""
+        headers = {f"{m}.{n}": h for m, parts in self.modules.items() for n, h in parts.items()}
+        return Layout(self.declaration.with_option(ONLINE_OPTION), headers)
 
     def _as_stored(self, module: str) -> str:
         if module in self.modules:
@@ -71,10 +106,14 @@ class Layout:
         return self.modules.get(self._as_stored(module), {})
 
     def _schemes_that_fit(self, parts: Parts) -> list[Scheme]:
-        key = tuple((name, header.dtype, *header.shape) for name, header in parts.items())
-        if key not in self._fitting:
+        if (key := _signature(parts)) not in self._fitting:
             self._fitting[key] = [each for each in schemes.ALL if not each.misfit("", parts)]
         return self._fitting[key]
+
+    def _fits(self, scheme: Scheme, parts: Parts) -> bool:
+        if (key := (scheme, _signature(parts))) not in self._fitting:
+            self._fitting[key] = [] if scheme.misfit("", parts) else [scheme]
+        return bool(self._fitting[key])
 
     def _other_block(self, scheme: Scheme, parts: Parts) -> str | None:
         """The scales' shape cannot tell blocks of 128 from those of a size near it."""
@@ -84,15 +123,33 @@ class Layout:
                 return f"FP8 in blocks of {block}"
         return None
 
+    def _integer_candidates(self, module: str, parts: Parts) -> list[Declared | None]:
+        declared = self.declaration.scheme_of_codes(module)
+        if isinstance(declared, str):
+            return [declared]
+        hints = self.declaration.integer_schemes
+        hints = [declared] if isinstance(declared, IntegerScheme) else hints
+        key = module.rpartition(".")[2], _signature(parts), *hints  # alike ones are as wide
+        if key not in self._fitting:
+            self._fitting[key] = integer.candidates(parts, hints, _stated_shape(parts))
+        return list(self._fitting[key])
+
     def _candidates(self, module: str) -> list[Declared | None]:
         """In a small matrix, one scale may be a tensor's, a channel's or a block's alike."""
-        module = self._as_stored(module)
+        if module not in self._found:
+            self._found[module] = self._find_candidates(self._as_stored(module))
+        return self._found[module]
+
+    def _find_candidates(self, module: str) -> list[Declared | None]:
         if not (parts := self.modules.get(module)):
             return [self.declaration.scheme(module)]
         if _is_16_bit(parts):
-            return [None]
+            is_rounded = self.declaration.is_online and _has_matrices(module, parts)
+            return [self.declaration.scheme(module) if is_rounded else None]
         if self.declaration.foreign:
             return [self.declaration.foreign]
+        if integer.packings(parts):
+            return self._integer_candidates(module, parts)
         if fitting := self._schemes_that_fit(parts):
             is_block = fitting[0].format == "fp8_block"
             other = is_block and self._other_block(fitting[0], parts)
@@ -109,16 +166,53 @@ class Layout:
         return self._candidates(module)[0]
 
     def shared_scheme(self, modules: Iterable[str]) -> Declared | None:
-        """Of modules that run as one layer."""
+        """Of modules that run as one layer. Integers that differ are widened to one scheme."""
         (first, shared), *others = ((module, self._candidates(module)) for module in modules)
         for module, candidates in others:
-            if not (common := [scheme for scheme in shared if scheme in candidates]):
+            if candidates == shared:
+                continue
+            common = [scheme for scheme in shared if scheme in candidates]
+            if not common and isinstance(shared[0], Scheme) and isinstance(candidates[0], Scheme):
+                common = [joined] if (joined := shared[0].joined(candidates[0])) else []
+            if not common:
                 raise CheckpointError(
                     f"vLLM runs these as one layer, so they need one format: {first} is "
                     f"{scheme_name(shared[0])}, and {module} is {scheme_name(candidates[0])}."
                 )
             shared = common
         return shared[0]
+
+    def scheme_within(self, module: str, shared: Scheme) -> Scheme:
+        """How a module is stored, in a layer that has this `shared_scheme`."""
+        own = self._candidates(module)
+        return own[0] if shared not in own and isinstance(own[0], Scheme) else shared
+
+    @functools.cached_property
+    def _packed_together(self) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for module in self.modules:
+            groups[_packed_name(module)].append(module)
+        return groups
+
+    def held_scheme(self, module: str) -> Declared | None:
+        """Of the packed weight that holds the module: a fused layer, or a stack of experts."""
+        if (name := _packed_name(self._as_stored(module))) not in self._held:
+            self._held[name] = self.shared_scheme(self._packed_together.get(name, [module]))
+        return self._held[name]
+
+    def stack_scheme(self, experts: str, projection: str) -> Declared | None:
+        """Of that projection in all of a layer's experts, which may be stored as one stack."""
+        return self.held_scheme(experts if self.holds(experts) else f"{experts}.0.{projection}")
+
+    def act_order_sizes(self, module: str, sizes: list[int]) -> list[int]:
+        """Those numbers of ranks among which its g_idx lets its inputs be split."""
+        scheme, parts = self.scheme(module), self.parts(module)
+        if not isinstance(scheme, IntegerScheme) or (name := scheme.names.order) not in parts:
+            return sizes
+        if (group_index := parts[name].contents()) is None:  # it is not downloaded yet
+            return [size for size in sizes if size == 1 or not scheme.has_act_order]
+        places = act_order.places(f"{module}.{name}", group_index, scheme.group_size)
+        return [size for size in sizes if places is None or act_order.splits(places, size)]
 
     def stored_modules(self, layer: str, fused: Mapping[str, list[str]] = names.FUSED) -> list[str]:
         """Those that vLLM runs as this one layer. Some models are stored fused."""
@@ -136,6 +230,7 @@ class Layout:
         layers = defaultdict(list)
         for module, parts in self.modules.items():
             is_matrix = any("weight" in name and len(h.shape) == 2 for name, h in parts.items())
+            is_matrix = is_matrix or bool(integer.packings(parts))
             if is_matrix and "embed" not in module.replace("fc_embedding", ""):
                 layers[names.fused(module)].append(module)
         return layers
@@ -153,13 +248,9 @@ class Layout:
                 sizes |= {prefix + n: h.shape for n, h in parts.items() if n not in _UNUSED_PARTS}
             elif not module.endswith("ngram_embedding"):  # its scale
                 scheme = self.scheme(module)
-                is_ours = isinstance(scheme, Scheme) and scheme in self._schemes_that_fit(parts)
-                size = (
-                    list(scheme.matrix_shape(parts))
-                    if isinstance(scheme, Scheme) and is_ours
-                    else None
-                )
-                sizes[f"{prefix}weight"] = size
+                sizes[f"{prefix}weight"] = None
+                if isinstance(scheme, Scheme) and self._fits(scheme, parts):
+                    sizes[f"{prefix}weight"] = list(scheme.matrix_shape(parts))
                 sizes |= {prefix + name: parts[name].shape for name in parts.keys() & {"bias"}}
         return sizes
 
@@ -188,17 +279,42 @@ class Layout:
             for module in modules:
                 self._check_module(module)
             self.shared_scheme(modules)
+        self._check_group_sizes()
+
+    def _check_group_sizes(self) -> None:
+        """Scales that are cut short can look like those of larger groups, if nothing else tells.
+
+        A config that is wrong is wrong about many layers, so one alone is damaged.
+        """
+        sizes = {scheme.group_size for scheme in self.declaration.integer_schemes}
+        undeclared = [
+            module
+            for module in self.modules
+            if isinstance(scheme := self.scheme(module), IntegerScheme)
+            and scheme.group_size not in sizes
+            and scheme.names.zeros not in self.modules[module]
+        ]
+        if len(undeclared) == 1:
+            declared = self.declaration.scheme_of_codes(module := undeclared[0])
+            if isinstance(declared, IntegerScheme):
+                declared.check(module, self.modules[module])
 
     def _check_module(self, module: str) -> None:
         parts, scheme = self.modules[module], self.scheme(module)
         if not isinstance(scheme, Scheme):
             return
-        if not self.declaration.is_quantized:
+        is_declared = self.declaration.is_quantized and not self.declaration.is_online
+        if not (is_declared or _is_16_bit(parts)):
             raise undeclared_codes(module, scheme.name)
-        if not self._schemes_that_fit(parts):
+        if not self._fits(scheme, parts):
             scheme.check(module, parts)
-        if unused := sorted(parts.keys() - scheme.parts.keys() - _UNUSED_PARTS - {"bias"}):
+        if (stated := _stated_shape(parts)) and stated != (size := [*scheme.matrix_shape(parts)]):
+            raise CheckpointError(
+                f"{module}.{integer.SHAPE} holds {stated}, and the codes are those of {size} in "
+                f"{scheme.name}. Download it again."
+            )
+        if unused := sorted(parts.keys() - {*scheme.tensor_names, *_UNUSED_PARTS, "bias"}):
             raise CheckpointError(
                 f"{module}.{unused[0]} has no place in {scheme.name}, and the layer would be "
-                "wrong without it. Use a plain FP8 or NVFP4 checkpoint."
+                "wrong without it. Use a checkpoint with no such tensor."
             )

@@ -1,6 +1,7 @@
 """The tensor-parallel sizes that a model's dimensions and its scales allow."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inference_patches.checkpoints import names
@@ -17,19 +18,36 @@ _SPLIT_EVENLY = (
 )
 _SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "linear_fc2", "attn.proj")
 _VOCABULARY_PADDING = 64
+ACT_ORDER = "Its act-order scatters each group's inputs"
+
+
+def splits_inputs(module: str) -> bool:
+    return module.endswith(_SPLIT_BY_INPUTS)
+
+
+def _split_modules(layout: Layout, vision: bool) -> list[str]:
+    return [m for m in layout.modules if splits_inputs(m) and names.is_vision(m) == vision]
 
 
 def _input_splits(layout: Layout, vision: bool) -> set[tuple[int, int]]:
     """The inputs of the layers that ranks split by them, each with what must not be cut."""
-    splits = set()
-    for module, parts in layout.modules.items():
-        is_split = module.endswith(_SPLIT_BY_INPUTS) and names.is_vision(module) == vision
-        if is_split and isinstance(scheme := layout.scheme(module), Scheme):
-            splits.add((scheme.matrix_shape(parts)[1], scheme.input_granule))
-    return splits
+    return {
+        (scheme.matrix_shape(layout.modules[module])[1], scheme.input_granule)
+        for module in _split_modules(layout, vision)
+        if isinstance(scheme := layout.scheme(module), Scheme)
+    }
 
 
-def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
+def _sizes_for_act_order(layout: Layout, sizes: Iterable[int], vision: bool = False) -> list[int]:
+    """Those that keep each input with its group. Of a layer's experts, the first is asked."""
+    working = list(sizes)
+    for module in _split_modules(layout, vision):
+        if not re.search(r"\.experts\.[1-9]", module):
+            working = layout.act_order_sizes(module, working)
+    return working
+
+
+def _even_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
     """Of the text model. Where the vision tower does not split, each rank holds all of it."""
     text = config.get("text_config") or config
     kv_heads = text.get("num_key_value_heads") or 1
@@ -45,10 +63,19 @@ def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) ->
     ]
 
 
+def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
+    return _sizes_for_act_order(layout, _even_sizes(config, layout, up_to))
+
+
+def is_limited_by_act_order(config: Mapping[str, Any], layout: Layout) -> bool:
+    return working_sizes(config, layout) != _even_sizes(config, layout)
+
+
 def splits_vision(config: Mapping[str, Any], layout: Layout, size: int) -> bool:
     vision = config.get("vision_config") or {}
     even = {(vision.get(key) or 0, 1) for key in ("num_heads", "intermediate_size")}
-    return _divides(size, even | _input_splits(layout, True))
+    divides = _divides(size, even | _input_splits(layout, True))
+    return divides and bool(_sizes_for_act_order(layout, [size], vision=True))
 
 
 def _divides(size: int, splits: set[tuple[int, int]]) -> bool:

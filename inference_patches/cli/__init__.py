@@ -52,7 +52,8 @@ def _require_our_vllm(version: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="inference-patches", description="FP8 and NVFP4 inference on V100s, on stock vLLM."
+        prog="inference-patches",
+        description="FP8, NVFP4 and INT4 inference on V100s, on stock vLLM.",
     )
     parser.add_argument("--version", action="version", version=metadata.version(parser.prog))
     commands = parser.add_subparsers(dest="command", required=True)

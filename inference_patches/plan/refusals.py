@@ -70,7 +70,7 @@ def check_quantization(method: str, is_ours: bool, flags: envs.FeatureFlags) -> 
     """Of a quantised checkpoint, where vLLM's kernels for newer cards cannot run."""
     if not is_ours:
         raise CheckpointError(
-            f"On a V100 vLLM has no kernel for {method}. Take an FP8 or NVFP4 checkpoint."
+            f"On a V100 vLLM has no kernel for {method}. Take an FP8, NVFP4 or INT4 checkpoint."
         )
     if not flags.linear:
         raise SetupError(f"On a V100 this checkpoint needs {envs.QUANT_LINEAR.name}=1.")

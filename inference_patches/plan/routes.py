@@ -181,8 +181,7 @@ class Plan:
             f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}": not flags.decoder,
             "LoRA is on": engine.has_lora,
             "weights are offloaded": engine.offloads_weights,
-            "the checkpoint is not FP8 or NVFP4": not self.is_packed
-            and (model.layout.declaration.is_quantized or not flags.batch_invariant),
+            "the checkpoint's format is not ours": model.layout.declaration.foreign,
         }
         if reason := contracts.first(variants) or contracts.of_decoder_layer(model, engine):
             return reason
@@ -242,14 +241,12 @@ class Plan:
         return self.has_experts and all(self.experts(b).is_ours for b in self._blocks_of_experts())
 
     def experts_scheme(self, block: str) -> Declared:
-        layout, stacked = self.model.layout, f"{block}.experts"
-        first = [f"{stacked}.0.{part}_proj" for part in ("gate", "up", "down")]
-        return layout.shared_scheme([stacked] if layout.holds(stacked) else first) or UNQUANTIZED
+        return self.model.layout.stack_scheme(f"{block}.experts", "gate_proj") or UNQUANTIZED
 
     def experts(self, block: str) -> Route:
         scheme, engine = self.experts_scheme(block), self.engine
         if isinstance(scheme, str):
-            reason = "they are not FP8 or NVFP4"
+            reason = f"they are {scheme}"
         elif not (reason := contracts.of_experts(self.model, engine, scheme) or ""):
             return Route(scheme.format)
         raise SetupError(f"On a V100 only our kernels run these experts, and here {reason}.")

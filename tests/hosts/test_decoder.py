@@ -10,9 +10,10 @@ from inference_patches.errors import SetupError
 from tests.support.checkpoints import small_mistral, unquantized
 
 
-def test_an_unquantised_model_keeps_the_hosts_layers(load, checkpoint, tmp_path):
+def test_a_16_bit_model_gets_the_fusions(load, checkpoint, tmp_path):
     report = load(unquantized(checkpoint, tmp_path / "model")).report
-    assert "decoder: 4 host (the checkpoint is not FP8 or NVFP4)" in report
+    assert "linear: 20 fp16" in report and "decoder: 4 fused" in report
+    assert "GDN projection: 3 fused" in report
 
 
 def test_lora_keeps_the_hosts_layers(load, checkpoint):

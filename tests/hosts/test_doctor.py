@@ -12,7 +12,7 @@ from inference_patches.formats.quantize import quantize
 from inference_patches.runtime import toolchain
 from inference_patches.runtime.inventory import Gpu, imagined
 from inference_patches.serving import doctor
-from tests.support import layouts
+from tests.support import integers, layouts
 from tests.support.checkpoints import altered, small_mistral
 from tests.support.doctor import examine, messages
 from tests.support.published import write_hollow_27b, write_hollow_flash_next
@@ -134,7 +134,7 @@ def test_the_counted_weights_and_routes_are_the_loaded_ones(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t, c: c.update(quantization_config={"quant_method": "awq"}), "awq, which has no"),
+        (lambda t, c: c.update(quantization_config={"quant_method": "hqq"}), "hqq, which has no"),
         (lambda t, c: c["quantization_config"].update(ignore=["re:("]), "is malformed"),
         (lambda t, c: c["text_config"].update(num_attention_heads="4"), "has a wrong one"),
         (lambda t, c: c.update(quantization_config=[1]), "is malformed"),
@@ -153,9 +153,11 @@ def test_attention_that_stays_slow_gets_a_warning(tmp_path):
     assert options and "96 wide" in messages(diagnosis, "warning")
 
 
-def test_gptq_passes_through(checkpoint, tmp_path):
-    diagnosis, options = examine(layouts.as_gptq(checkpoint, tmp_path / "model"), imagined("1x16"))
-    row = {"kind": "mlp.down_proj", "count": 4, "stored": "gptq", "route": "vLLM's own"}
+def test_integer_layers_are_listed_by_their_scheme(checkpoint, tmp_path):
+    folder = integers.write("gptq", checkpoint, tmp_path / "model")
+    diagnosis, options = examine(folder, imagined("1x16"))
+    stored = "GPTQ INT4 in groups of 128"
+    row = {"kind": "mlp.down_proj", "count": 4, "stored": stored, "route": "Volta linear"}
     assert options and row in diagnosis.model["layers"]
 
 

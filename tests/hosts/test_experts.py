@@ -1,7 +1,6 @@
 """A Qwen3.5-style mixture of experts through vLLM's real layers and loaders."""
 
 import pytest
-import torch
 
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.plan import GdnPath
@@ -9,6 +8,7 @@ from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
 from tests.support import layouts, mixtures, near_ties, served
 from tests.support.checkpoints import LAYERS, altered
+from tests.support.loaded import assert_experts_add_up
 from tests.support.served import Server
 
 EXPERT = f"{LAYERS}.1.mlp.experts.5"
@@ -38,13 +38,7 @@ def test_the_ranks_shares_add_up_to_transformers_block(
     """Each expert and shard has a global scale of its own."""
     folder = layouts.write(layout, mixture, tmp_path / "model", {r"\.experts\.": scheme, "": None})
     monkeypatch.setattr(host.get_tp_group(), "all_reduce", lambda share: share)
-    x, shares = torch.randn(9, 256).half(), []
-    for rank in range(ranks):
-        loaded = load(folder, ranks, rank)
-        assert f"experts: 4 {format}" in loaded.report
-        shares.append(loaded.model.language_model.model.layers[1].mlp(x).float())
-    exact = oracles.load(folder).model.language_model.layers[1].mlp(x.float()[None])[0]
-    assert (sum(shares) - exact).norm() <= 0.01 * exact.norm()
+    assert_experts_add_up(load, folder, ranks, format)
 
 
 @pytest.mark.parametrize(

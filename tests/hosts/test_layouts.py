@@ -185,20 +185,20 @@ def test_a_split_inside_a_block_is_exact(load, tmp_path, rank):
     assert_rank_holds_its_slices(load(folder, 4, rank).model, folder, 4, rank)
 
 
-INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 128}}
+INT2 = {"targets": ["Linear"], "weights": {"num_bits": 2, "strategy": "group", "group_size": 128}}
 CODES = torch.ones(256, 512).to(torch.float8_e4m3fn)
 
 
 @pytest.mark.parametrize(
     ("declared", "down_proj", "name"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, None, "awq"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, None, "bitsandbytes"),
         ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, None, "ModelOpt MXFP8"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, None, "transforms"),
         (
-            {"quant_method": "compressed-tensors", "config_groups": {"all": INT4}},
-            {"weight_packed": torch.ones(256, 64).int(), "weight_scale": torch.ones(256, 4)},
-            "int4 scaled by",
+            {"quant_method": "compressed-tensors", "config_groups": {"all": INT2}},
+            {"weight_packed": torch.ones(256, 32).int(), "weight_scale": torch.ones(256, 4)},
+            "INT2 in groups of 128",
         ),
         (
             {"quant_method": "fp8", "weight_block_size": [1, 32]},
@@ -223,14 +223,3 @@ def test_another_format_is_refused_before_loading(
 
     with pytest.raises(CheckpointError, match=f"{name}.* no kernel for a V100. These work: "):
         load(altered(checkpoint, tmp_path / "model", declare))
-
-
-def test_the_formats_left_to_the_host_are_those_it_admits_on_a_v100(host):
-    from vllm.model_executor.layers.quantization import get_quantization_config
-
-    from inference_patches.checkpoints.declaration import VLLM_METHODS
-
-    for method in VLLM_METHODS:
-        assert (
-            get_quantization_config(method.replace("auto-round", "inc")).get_min_capability() <= 70
-        )

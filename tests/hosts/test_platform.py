@@ -12,8 +12,8 @@ import pytest
 from inference_patches.serving.server import Server as Node
 from inference_patches.synthetic import writer
 from tests.oracles import model as oracles
-from tests.support import layouts, mixtures, served
-from tests.support.checkpoints import with_draft_layer
+from tests.support import mixtures, served
+from tests.support.checkpoints import altered, with_draft_layer
 from tests.support.served import NO_GPU, SERVE, TINY, Server
 
 # What we override or call. `patching` checks those that we replace or wrap.
@@ -103,7 +103,7 @@ def test_the_doctor_and_the_baselines_of_verify_and_bench_need_no_compiled_libra
 
 
 REFUSALS = {
-    "gptq": ("DECODE_FUSED", "has no kernel for .*gptq"),
+    "bitsandbytes": ("DECODE_FUSED", "bitsandbytes, which has no kernel"),
     "packed": ("ATTENTION", "needs VLLM_SM70_QUANT_LINEAR=1"),
     "16-bit experts": ("ATTENTION", "has no kernels for experts"),
     "hyper-connections": ("HC_FUSED", "Set VLLM_SM70_DECODE_FUSED=1 too"),
@@ -116,8 +116,9 @@ def test_what_would_need_a_compiled_library_stops_the_start_with_the_cure(
     model, checkpoint, tmp_path
 ):
     (flag, cure), folder = REFUSALS[model], checkpoint
-    if model == "gptq":
-        folder = layouts.as_gptq(checkpoint, tmp_path / "model")
+    if model == "bitsandbytes":
+        declared = {"quantization_config": {"quant_method": model}}
+        folder = altered(checkpoint, tmp_path / "model", lambda _, config: config.update(declared))
     elif model == "16-bit experts":
         writer.write_configs(folder := tmp_path, mixtures.QWEN)
         config = json.loads((folder / "config.json").read_text())

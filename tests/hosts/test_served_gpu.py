@@ -57,7 +57,6 @@ CASES = {
     "clients-speculation": (2, [*TEXT, *MTP], clients.ENVIRONMENT),
     "plain-decoder": (1, SMALL, {}),
     "chat": (1, SMALL, {}),
-    "gptq": (1, TEXT, {}),
 }
 LAYOUTS = {layout.replace(" ", "-"): layout for layout in layouts.PUBLISHED}
 CASES |= dict.fromkeys(LAYOUTS, (1, TEXT, {}))
@@ -98,7 +97,7 @@ def model_for(name, checkpoint, scratch):
         return demo_checkpoint("chat")
     if name in ("speculation", "own-build", "busy-drafting") or name.startswith("invariant"):
         return with_draft_layer(checkpoint, folder)
-    return layouts.as_gptq(checkpoint, folder) if name == "gptq" else checkpoint
+    return checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -227,14 +226,6 @@ def test_a_mixture_of_experts_agrees_with_transformers(names, ready, checkpoint,
     assert re.search(served.FULL_GRAPHS, server.log())
     model = oracles.load(model_for(names[0], checkpoint, scratch))
     assert near_ties.worst_distance(server, model) <= near_ties.LIMIT
-
-
-@on("gptq")
-def test_gptq_passes_through_and_gets_the_norm(ready, checkpoint, scratch):
-    (report,) = ready[0].route_reports()
-    assert "8 host (its own format)" in report and "gated norm: 3 one-pass" in report
-    model = oracles.load(model_for("gptq", checkpoint, scratch) / "oracle")
-    assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
 @on("chat")

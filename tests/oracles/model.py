@@ -11,6 +11,9 @@ from transformers.initialization import no_init_weights
 from tests.oracles.attention import nearest_e4m3
 from tests.oracles.weights import dense
 
+# In a folder: the quantised matrices, as whatever wrote the checkpoint dequantises them.
+DEQUANTIZED = "dequantized/weights.safetensors"
+
 
 def stored_tensors(folder):
     files = sorted(folder.glob("*.safetensors"))
@@ -26,7 +29,10 @@ def dequantized_state(folder):
     for name, tensor in stored_tensors(folder).items():
         module, part = name.rsplit(".", 1)
         modules[module][part] = tensor
-    state = {}
+    state = load_file(folder / DEQUANTIZED) if (folder / DEQUANTIZED).exists() else {}
+    for name in state:
+        kept = modules[module := name.removesuffix(".weight")]
+        modules[module] = {key: kept[key] for key in kept.keys() & {"bias"}}
     for table in [module for module in modules if module.endswith("ngram_embedding")]:
         shards = [m for m in modules if m.startswith(f"{table}.shard_")]
         codes = [modules.pop(f"{table}.shard_{n}")["weight"].float() for n in range(len(shards))]
@@ -44,7 +50,7 @@ def dequantized_state(folder):
     return state
 
 
-def _stack_experts(state, count):
+def stack_experts(state, count):
     first = ".0.down_proj.weight"
     for experts in [name.removesuffix(first) for name in state if name.endswith(f"experts{first}")]:
         for stack, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
@@ -75,7 +81,7 @@ def load(folder, swap_b_and_a=False, e4m3_cache=False):
     model_class = getattr(transformers, config["architectures"][0])
     with no_init_weights():
         model = model_class(model_class.config_class(**config)).float().eval()
-    _stack_experts(state, getattr(model.config.get_text_config(), "num_experts", 0))
+    stack_experts(state, getattr(model.config.get_text_config(), "num_experts", 0))
     state |= {name: t for name, t in model.state_dict().items() if not t.is_floating_point()}
     if config["tie_word_embeddings"]:
         state["lm_head.weight"] = state["model.embed_tokens.weight"]

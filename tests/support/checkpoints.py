@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from inference_patches.synthetic.tokenizer import write_tokenizer
 from inference_patches.synthetic.writer import random_tensor
 from tests.oracles import model as oracle
+from tests.oracles.attention import nearest_e4m3
 
 LAYERS = "model.language_model.layers"
 FINAL_NORM = r"language_model\.(norm|hyper_connection_mixer)\."
@@ -102,6 +103,28 @@ def text_only(source, folder):
         config["quantization_config"] = json.loads(quantization)
 
     return altered(source, folder, export)
+
+
+def for_online_fp8(source, folder):
+    """In BF16, and for the oracle with its large linears rounded to FP8, a scale for each row."""
+    rounded = {}
+
+    def dequantize(tensors, config):
+        del config["quantization_config"]
+        tensors.clear()
+        tensors |= {name: t.bfloat16() for name, t in oracle.dequantized_state(source).items()}
+        for name in [name for name in tensors if re.search(r"(_proj|_qkv|_z)\.weight$", name)]:
+            matrix = tensors[name].float()
+            scales = (matrix.abs().amax(dim=1, keepdim=True) / 448).bfloat16().float()
+            rounded[name] = nearest_e4m3(matrix / scales).float() * scales
+
+    return with_dequantized(altered(source, folder, dequantize), rounded)
+
+
+def with_dequantized(folder, matrices):
+    (folder / oracle.DEQUANTIZED).parent.mkdir(exist_ok=True)
+    save_file(matrices, folder / oracle.DEQUANTIZED)
+    return folder
 
 
 def small_mistral(folder, **settings):

@@ -156,36 +156,3 @@ def move_to_hf_quant_config(folder):
     separate = {"producer": declared["producer"], "quantization": settings | {"group_size": 16}}
     (folder / "hf_quant_config.json").write_text(json.dumps(separate))
     (folder / "config.json").write_text(json.dumps(config))
-
-
-def as_gptq(source, folder):
-    """The MLPs in 4-bit groups of 128, and the same weights in FP16 for the oracle."""
-    rounded = {}
-
-    def convert(tensors, config):
-        tensors.clear()
-        for name, matrix in dequantized_state(source).items():
-            tensors[name] = rounded[name] = matrix.half()
-            if not re.search(r"language_model.*\.mlp\.", name):
-                continue
-            groups = matrix.T.unflatten(0, (-1, 128))
-            scales = (groups.abs().amax(dim=1, keepdim=True) / 7).half()
-            codes = (groups / scales).round()
-            rounded[name] = (codes * scales).flatten(0, 1).T
-            nibbles = (codes.flatten(0, 1).long() + 8).unflatten(0, (-1, 8))
-            parts = {
-                "qweight": (nibbles << 4 * torch.arange(8)[:, None]).sum(dim=1).int(),
-                "qzeros": torch.full((len(groups), len(matrix) // 8), 0x77777777).int(),
-                "scales": scales[:, 0],
-                "g_idx": torch.arange(matrix.shape[1]).int() // 128,
-            }
-            del tensors[name]
-            tensors |= {name.replace(".weight", f".{part}"): parts[part] for part in parts}
-        settings = {"bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-        config["quantization_config"] = settings | {"quant_method": "gptq"}
-
-    altered(source, folder, convert)
-    altered(
-        folder, folder / "oracle", lambda tensors, _: (tensors.clear(), tensors.update(rounded))
-    )
-    return folder

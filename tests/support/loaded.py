@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.oracles.model import dequantized_state
+from tests.oracles import model as oracles
 from tests.support.checkpoints import LAYERS
 
 
@@ -11,8 +11,23 @@ def read_back(layer, columns):
     return layer.quant_method.apply(layer, torch.eye(columns, dtype=torch.half)).T.float()
 
 
+def held_bytes(module):
+    return sum(parameter.untyped_storage().nbytes() for parameter in module.parameters())
+
+
+def assert_experts_add_up(load, folder, ranks, format):
+    """The ranks' shares of one block, which they must not sum themselves, to transformers'."""
+    x, shares = torch.randn(9, 256).half(), []
+    for rank in range(ranks):
+        loaded = load(folder, ranks, rank)
+        assert f"experts: 4 {format}" in loaded.report
+        shares.append(loaded.model.language_model.model.layers[1].mlp(x).float())
+    exact = oracles.load(folder).model.language_model.layers[1].mlp(x.float()[None])[0]
+    assert (sum(shares) - exact).norm() <= 0.01 * exact.norm()
+
+
 def assert_rank_holds_its_slices(model, folder, ranks, rank):
-    state = dequantized_state(folder)
+    state = oracles.dequantized_state(folder)
     layers = model.language_model.model.layers
 
     def stored(name):

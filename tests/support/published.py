@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import torch
 from safetensors.torch import save_file
@@ -9,13 +10,13 @@ from safetensors.torch import save_file
 from inference_patches.checkpoints import architecture
 from inference_patches.synthetic import configs, shapes, writer
 from inference_patches.synthetic.tokenizer import write_tokenizer
-from tests.support import layouts
+from tests.support import integers, layouts
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 VISION |= {"num_position_embeddings": 2304}
 _FORMATS = {"unsloth": {"fp8_head": True}, "nvidia": {"nvfp4_head": True, "nvfp4_layers": 64}}
 _FILES = 31
-_DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4}
+_DTYPES = {"BF16": 2, "F8_E4M3": 1, "U8": 1, "F32": 4, "I32": 4}
 
 
 def rank_of_27b(ranks, publisher):
@@ -28,7 +29,12 @@ def rank_of_27b(ranks, publisher):
 
 
 def _headers(module, format, rows, columns):
-    if format == "fp8":
+    if format == "int4":
+        parts = {
+            "weight_packed": ("I32", [rows, columns // 8]),
+            "weight_scale": ("BF16", [rows, columns // 128]),
+        }
+    elif format == "fp8":
         parts = {"weight": ("F8_E4M3", [rows, columns]), "weight_scale": ("BF16", [rows, 1])}
     else:
         parts = {
@@ -46,6 +52,24 @@ def write_hollow_27b(folder, publisher="unsloth"):
         json.dumps(images | {"size": {"shortest_edge": 65536, "longest_edge": 1 << 24}})
     )
     return folder
+
+
+def write_hollow_27b_in(format, folder):
+    """In "int4" as RedHatAI publishes it, or with None in BF16."""
+    config = json.loads((file := write_hollow_27b(folder) / "config.json").read_text())
+    del config["quantization_config"]
+    headers, kinds = {}, {}
+    for name, size in writer.stored_sizes(architecture.empty_model(config)):
+        if format and re.fullmatch(r"model\.language_model.*(_proj|_qkv|_z)\.weight", name):
+            kinds[module := name.removesuffix(".weight")] = integers.Int()
+            headers |= _headers(module, format, *size)
+        else:
+            headers[name] = "BF16", size
+    if format:
+        tool = "compressed-tensors", "pack-quantized"
+        config["quantization_config"] = integers.describe(*tool, kinds, ["re:.*visual.*"])
+    file.write_text(json.dumps(config))
+    return _with_shards(folder, headers)
 
 
 def write_hollow_flash_next(folder):
@@ -104,7 +128,10 @@ def _write_hollow(folder, shape, **text):
     config["quantization_config"] = configs.quantization_config(patterns, ["re:.*visual.*"])
     for file, document in (configs.preprocessor_configs() | {"config.json": config}).items():
         (folder / file).write_text(json.dumps(document))
+    return _with_shards(folder, headers)
 
+
+def _with_shards(folder, headers):
     for number in range(_FILES):
         write_headers(folder / f"model-{number}.safetensors", list(headers.items())[number::_FILES])
     return folder

@@ -7,9 +7,14 @@ from collections.abc import Callable, Sequence
 
 from inference_patches import envs
 from inference_patches.checkpoints import footprint, tokenizer_files
+from inference_patches.checkpoints.declaration import ONLINE_OPTION
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
-from inference_patches.checkpoints.tensor_parallel import working_sizes
+from inference_patches.checkpoints.tensor_parallel import (
+    ACT_ORDER,
+    is_limited_by_act_order,
+    working_sizes,
+)
 from inference_patches.formats.schemes import Scheme
 from inference_patches.plan import Plan
 from inference_patches.runtime.inventory import Gpu
@@ -130,10 +135,28 @@ def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
 def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> str:
     """For a model that does not fit."""
     sizes = working_sizes(checkpoint.config, layout)
-    for ranks in (size for size in sizes if size > roomiest.ranks):
-        held = footprint.of_rank(checkpoint, layout, ranks)
-        if dataclasses.replace(roomiest, footprint=held, ranks=ranks).context:
-            return f"It fits {ranks} such cards. On fewer, take a more quantised checkpoint."
+
+    def fewest_ranks(layout: Layout, least: int, budget: sizing.Budget) -> int | None:
+        for ranks in (size for size in sizes if size >= least):
+            held = footprint.of_rank(checkpoint, layout, ranks)
+            if dataclasses.replace(budget, footprint=held, ranks=ranks).context:
+                return ranks
+        return None
+
+    needed = fewest_ranks(layout, roomiest.ranks + 1, roomiest)
+    if not layout.declaration.is_quantized:
+        undrafted = dataclasses.replace(roomiest, drafts=sizing.Drafts())
+        rounded = fewest_ranks(layout.rounded_online(), roomiest.ranks, undrafted)
+        if rounded and rounded != needed:
+            cards = "these" if rounded == roomiest.ranks else f"{rounded} such"
+            return (
+                f"With --quantization {ONLINE_OPTION}, which rounds its linears as they load, it "
+                f"fits {cards} cards." + (f" As it is, it needs {needed}." if needed else "")
+            )
+    if needed:
+        return f"It fits {needed} such cards. On fewer, take a more quantised checkpoint."
+    if is_limited_by_act_order(checkpoint.config, layout):
+        return f"{ACT_ORDER}, so it splits {sizes[-1]} ways at most. Take a checkpoint with none."
     return (
         f"It splits {sizes[-1]} ways at most, and fits no number of such cards. Take a smaller or "
         "more quantised checkpoint."
@@ -297,7 +320,10 @@ def check(
         _follow_images(budget, diagnosis, sizes)
     _check_host_memory(diagnosis, budget)
     _report(budget, diagnosis, lambda: _cure(roomiest, checkpoint, layout))
-    _report_gains(
-        budget, diagnosis, memory_budget.alternatives(roomiest, free, _asked_context(diagnosis))
-    )
+    rounded = None
+    if not layout.declaration.is_quantized:
+        online = layout.rounded_online()
+        rounded = footprint.of_rank(checkpoint, online, budget.ranks, plan.engine.state_type)
+    changes = memory_budget.alternatives(roomiest, free, _asked_context(diagnosis), rounded)
+    _report_gains(budget, diagnosis, changes)
     return budget

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from inference_patches.checkpoints.declaration import ONLINE_OPTION
+from inference_patches.checkpoints.footprint import Footprint
 from inference_patches.serving.doctor import sizing
 from inference_patches.serving.doctor.sizing import Budget, Drafts
 
@@ -39,8 +41,13 @@ def _with_more_sequences(budget: Budget, wanted: int) -> Budget:
     return budget
 
 
-def alternatives(roomiest: Budget, free: Freedom, asked_context: int) -> dict[str, Budget]:
-    """By the options that give it. Each costs precision, images or speed, so it is the user's."""
+def alternatives(
+    roomiest: Budget, free: Freedom, asked_context: int, rounded: Footprint | None
+) -> dict[str, Budget]:
+    """By the options that give it. Each costs precision, images or speed, so it is the user's.
+
+    `rounded` is a 16-bit checkpoint in FP8.
+    """
     blind, also = free._replace(image_sizes=[]), ""
     if free.image_sizes and not best(roomiest, free, asked_context).image_pixels:
         free, also = blind, " --language-model-only"  # or images would take the room that is won
@@ -49,6 +56,8 @@ def alternatives(roomiest: Budget, free: Freedom, asked_context: int) -> dict[st
         "--language-model-only": (replace(roomiest, image_pixels=0), blind),
         "--speculation off": _without_drafts(roomiest, free),
     }
+    if rounded:
+        changed[f"--quantization {ONLINE_OPTION}"] = replace(roomiest, footprint=rounded), free
     return {option + also: best(*start, asked_context) for option, start in changed.items()}
 
 

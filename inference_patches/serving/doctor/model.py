@@ -9,7 +9,12 @@ from inference_patches.checkpoints import architecture, audit, tokenizer_files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.selection import Selection
-from inference_patches.checkpoints.tensor_parallel import splits_vision, working_sizes
+from inference_patches.checkpoints.tensor_parallel import (
+    ACT_ORDER,
+    is_limited_by_act_order,
+    splits_vision,
+    working_sizes,
+)
 from inference_patches.errors import CheckpointError, SetupError
 from inference_patches.serving import arguments, planning
 from inference_patches.serving.doctor import sizing
@@ -87,9 +92,10 @@ def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, c
         if "distributed_executor_backend" not in given:  # one may place ranks in its own way
             raise SetupError(message)
         diagnosis.note("cards", "warning", message)
+    cause = f". {ACT_ORDER}" if is_limited_by_act_order(checkpoint.config, layout) else ""
     if ranks not in sizes:
-        raise SetupError(f"The model does not split {ranks} ways. These do: {listed}.")
-    diagnosis.note("ranks", "ok", f"TP{ranks}; the sizes that work are {listed}")
+        raise SetupError(f"The model does not split {ranks} ways{cause}. These do: {listed}.")
+    diagnosis.note("ranks", "ok", f"TP{ranks}; the sizes that work are {listed}{cause}")
     is_our_choice = not given.keys() & {"tensor_parallel_size", "pipeline_parallel_size", "nnodes"}
     if is_our_choice and cards > needed == ranks:
         _note_idle_cards(diagnosis, cards, ranks)

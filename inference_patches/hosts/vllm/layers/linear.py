@@ -1,39 +1,29 @@
-"""vLLM linear methods that load a checkpoint's tensors, pack them and run our linear."""
+"""vLLM linear methods that run a layer from its packed weight, and the routing of 16-bit ones."""
 
 import copy
-import inspect
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import (
     LinearBase,
     LinearMethodBase,
     UnquantizedLinearMethod,
-    register_weight_loader_v2_supported_method,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
 
 from inference_patches.checkpoints.declaration import Declared
 from inference_patches.checkpoints.layout import undeclared_codes
-from inference_patches.checkpoints.shards import Header
-from inference_patches.errors import CheckpointError, SetupError
+from inference_patches.errors import SetupError
 from inference_patches.formats import packed, quantize, stored_linear
 from inference_patches.formats.packed import ROW_GROUP, PackedWeight, pack_fp16
-from inference_patches.formats.schemes import ACTIVATION_SCALES, Scheme
 from inference_patches.ops import linear
 from inference_patches.plan import Plan
 
-DUMMY_DIVISOR = 2.0**17  # keeps random codes small, where vLLM's own dummy value would overflow
 _VALUES_AT_ONCE = 1 << 24  # that are rounded, which takes about 40 bytes each
-ShardId = int | str | tuple[int, ...] | None
 
 
 def packed_weight(layer: Any) -> PackedWeight:
@@ -161,115 +151,3 @@ def route(model: torch.nn.Module, plan: Plan) -> None:
                 else:
                     install_rounded(layer, row_ranges(layer), taken.name)
             layer.routes_taken = {"linear": taken}
-
-
-@register_weight_loader_v2_supported_method
-class QuantizedMethod(PackedMethod):
-    """Spreads every scale over its rows, so that vLLM's loaders split it as they do the codes."""
-
-    def __init__(self, scheme: Scheme, stored_names: list[str]) -> None:
-        self.scheme, self.stored_names = scheme, stored_names
-        self.loaded: dict[str, dict[str, Header]] = defaultdict(dict)
-        self.dummy = get_current_vllm_config().load_config.load_format == "dummy"
-
-    def create_weights(
-        self,
-        layer: Any,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **attributes: Any,
-    ) -> None:
-        self.shard_rows = output_partition_sizes
-        # The first stored matrix may span several shards, as in_proj_qkv does.
-        spanned = len(self.shard_rows) - len(self.stored_names)
-        self.shard_names = self.stored_names[:1] * spanned + self.stored_names
-        self._require_whole_scales(input_size_per_partition, input_size, output_size)
-        self.inputs, self.held = input_size, self.scheme
-        if input_size_per_partition != input_size:
-            self.held = self.scheme.cut_at(input_size_per_partition)
-
-        for name, part in self.held.parts.items():
-            _, columns = part.shape(1, input_size_per_partition)
-            data = torch.zeros(sum(self.shard_rows), columns, dtype=part.dtype)
-            load = self._loader(name, attributes["weight_loader"], layer)
-            parameter = (
-                ModelWeightParameter(data=data, input_dim=1, output_dim=0, weight_loader=load)
-                if part.inputs
-                else ChannelQuantScaleParameter(data=data, output_dim=0, weight_loader=load)
-            )
-            layer.register_parameter(name, parameter)
-        for name in ACTIVATION_SCALES:
-            unused: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.float32), False)
-            unused.weight_loader = lambda *args, **kwargs: None
-            layer.register_parameter(name, unused)
-
-    def _require_whole_scales(self, rank_inputs: int, inputs: int, outputs: int) -> None:
-        granule, rank_outputs = self.scheme.input_granule, sum(self.shard_rows)
-        if rank_inputs != inputs and rank_inputs % granule:
-            sizes = [size for size in range(2, 17) if inputs % (size * granule) == 0]
-            raise CheckpointError(
-                f"{self.stored_names[0]}: a rank's {rank_inputs} of {inputs} inputs would end "
-                f"inside a group of {granule} {self.scheme.name} values. Tensor-parallel sizes "
-                f"that work for this layer: {', '.join(map(str, [1, *sizes]))}."
-            )
-        is_whole = len(self.shard_rows) == 1 and rank_outputs == outputs
-        is_cut = any(rows % ROW_GROUP for rows in self.shard_rows)
-        if self.scheme.format == "fp8_block" and is_cut and not is_whole:
-            raise CheckpointError(
-                f"{self.stored_names[0]}: a rank's rows, {self.shard_rows}, are not multiples of "
-                f"{ROW_GROUP}, as block FP8 needs. Use a smaller tensor-parallel size."
-            )
-
-    def _shards(self, shard_id: ShardId) -> tuple[int, ...]:
-        if shard_id is None:
-            return tuple(range(len(self.shard_rows)))
-        if isinstance(shard_id, str):
-            return ("qkv".index(shard_id),)
-        return (shard_id,) if isinstance(shard_id, int) else shard_id
-
-    def _loader(
-        self, name: str, vllm_loader: Callable[..., None], layer: Any
-    ) -> Callable[..., None]:
-        part = self.scheme.parts[name]
-        # Some of vLLM's loaders take no spare rows.
-        rows = getattr(layer, "org_vocab_size", None) or layer.output_size
-        # vLLM keeps every loader for reloading. Holding the layer would keep a draft's own head on
-        # the card, after the target's has taken its place.
-        is_bound = inspect.ismethod(vllm_loader)
-        weak: Any = weakref.WeakMethod(vllm_loader) if is_bound else lambda held=vllm_loader: held
-
-        def load(parameter: Any, tensor: torch.Tensor, shard_id: ShardId = None) -> None:
-            shards = self._shards(shard_id)
-            if not part.takes(tensor.dtype):
-                raise CheckpointError(
-                    f"{self.shard_names[shards[0]]}.{name} is {tensor.dtype}, and "
-                    f"{self.scheme.name} needs {part.dtype}. Download it again."
-                )
-            for shard in shards:
-                self.loaded[self.shard_names[shard]][name] = Header(tensor.dtype, [*tensor.shape])
-            if not part.rows:
-                for shard in shards:
-                    parameter.data.split(self.shard_rows)[shard].fill_(tensor.flatten()[0])
-                return
-            lines = self.held.spread(name, tensor, rows, self.inputs)
-            weak()(parameter, lines, *([] if shard_id is None else [shard_id]))
-
-        return load
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        stored = {name: getattr(layer, name).data for name in self.scheme.parts}
-        if not self.dummy:
-            for module in self.stored_names:
-                self.scheme.check(module, self.loaded[module])
-        elif self.scheme.divides:
-            stored["weight_global_scale"].fill_(DUMMY_DIVISOR)
-        for name, tensor in stored.items():
-            for module, rows in zip(self.shard_names, tensor.split(self.shard_rows), strict=True):
-                stored_linear.check(module, {name: rows})
-        weight = self.scheme.pack(stored)
-        for name in (*stored, *ACTIVATION_SCALES):
-            delattr(layer, name)
-        self.install(layer, weight)

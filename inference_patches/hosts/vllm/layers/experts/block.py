@@ -8,7 +8,6 @@ from vllm.model_executor.models import qwen3_next
 
 from inference_patches.errors import SetupError
 from inference_patches.formats.packed import PackedWeight, pack_fp16
-from inference_patches.formats.schemes import Scheme
 from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import linear
 from inference_patches.hosts.vllm.layers.experts.stacks import ExpertStacks
@@ -54,7 +53,7 @@ def _finish(block: Any, plan: Plan) -> None:
     block.gate = block.shared_expert_gate = shared.expert_gate = None
     for layer in (shared.gate_up_proj, shared.down_proj):
         if not (linear.is_unquantized(layer) or linear.is_packed(layer)):
-            raise SetupError(f"{layer.prefix} is not 16-bit, FP8 or NVFP4, as our experts need.")
+            raise SetupError(f"{layer.prefix} is in no format that our experts take.")
     moe_block.prepare(stacks.router.weight.device)
     block.fused = plan.engine.flags.fused_decode
     block.reduce_results = block.tp_size > 1  # until what follows the block takes that over
@@ -85,10 +84,10 @@ def _run(block: Any, x: torch.Tensor) -> torch.Tensor:
 
 def _build(build: Any, block: Any, vllm_config: Any, prefix: str = "", **options: Any) -> None:
     plan = plan_of(vllm_config)
-    text, scheme = plan.model.text, plan.experts_scheme(prefix)
-    if plan.experts(prefix).is_ours and isinstance(scheme, Scheme):
+    text = plan.model.text
+    if plan.experts(prefix).is_ours:
         sizes = text["num_experts"], text["hidden_size"], text["moe_intermediate_size"]
-        stacks = ExpertStacks(scheme, f"{prefix}.experts", *sizes)
+        stacks = ExpertStacks(plan.model.layout, f"{prefix}.experts", *sizes)
         with patching.replaced(qwen3_next, "FusedMoEFactory", lambda *_, **__: stacks, __name__):
             build(block, vllm_config, prefix, **options)
     else:
