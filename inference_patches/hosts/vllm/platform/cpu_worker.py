@@ -18,6 +18,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.platform import unpacked
+from inference_patches.runtime.devices import VOLTA
 
 _CACHE_BYTES = 1 << 30
 
@@ -29,6 +30,7 @@ def _answer(owner: Any, **answers: Any) -> None:
 
 def _do_without_a_driver() -> None:
     _answer(torch.cuda, is_current_stream_capturing=False, current_device=0)
+    _answer(torch.cuda, get_device_capability=VOLTA)
     _answer(torch.accelerator, current_device_index=0, memory_reserved=0, memory_allocated=0)
     _answer(buffer_utils, is_uva_available=True)
     patching.replace(mamba_utils, "_TEMPORAL_TILES", 1, __name__)  # each is a program of a grid
