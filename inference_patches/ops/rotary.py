@@ -36,7 +36,7 @@ def frequency_axes(sections: Sequence[int], interleaved: bool) -> torch.Tensor:
     """`sections` counts the frequencies that follow time, height and width."""
     if not interleaved:
         return torch.arange(len(sections)).repeat_interleave(torch.tensor(sections)).byte()
-    axes = [i % _AXES * (i // _AXES < sections[i % _AXES]) for i in range(sum(sections))]
+    axes = [i % _AXES if i // _AXES < sections[i % _AXES] else 0 for i in range(sum(sections))]
     return torch.tensor(axes, dtype=torch.uint8)
 
 

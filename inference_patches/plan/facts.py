@@ -1,5 +1,6 @@
 """What a plan is made from. The doctor reads it from files, and a worker from vLLM's config."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inference_patches.checkpoints import drafter
+from inference_patches.checkpoints import drafter, selection
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.envs import FeatureFlags
+
+_DTYPES = {"float": torch.float32, "float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 class Cards(Enum):
@@ -35,6 +38,29 @@ class EngineConfig:
     spreads_experts: bool = False  # by expert or data parallelism
     spreads_tokens: bool = False  # by sequence parallelism
     is_vllm_invariant: bool = False
+
+    @classmethod
+    def of(cls, flags: FeatureFlags, cards: Cards, given: Mapping[str, Any]) -> "EngineConfig":
+        """From the options of `vllm serve`, by its parser's names."""
+        backend = given.get("attention_backend") or given.get("attention_config", {}).get("backend")
+        return cls(
+            flags,
+            cards,
+            ranks=given.get("tensor_parallel_size", 1),
+            stages=given.get("pipeline_parallel_size", 1),
+            dtype=_DTYPES.get(str(given.get("dtype")).removeprefix("torch."), torch.float16),
+            cache_type=given.get("kv_cache_dtype", "auto"),
+            convolution_type=given.get("mamba_cache_dtype", "auto"),
+            state_type=given.get("mamba_ssm_cache_dtype", "auto"),
+            attention_backend=None if str(backend).lower() in ("auto", "none") else backend.upper(),
+            speculation=selection.speculation_of(given).get("method"),
+            has_lora=bool(given.get("enable_lora")),
+            offloads_weights=bool(given.get("cpu_offload_gb") or given.get("offload_group_size")),
+            spreads_experts=given.get("enable_expert_parallel")
+            or given.get("data_parallel_size", 1) > 1,
+            spreads_tokens=bool(given.get("enable_hc_sp")),
+            is_vllm_invariant=os.environ.get("VLLM_BATCH_INVARIANT") == "1",
+        )
 
     @property
     def has_newer_kernels(self) -> bool:

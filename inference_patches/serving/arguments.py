@@ -98,11 +98,6 @@ def words_of(options: Options) -> list[str]:
     return words
 
 
-def attention_backend(options: Options) -> str | None:
-    typed = options.get("attention_backend") or options.get("attention_config", {}).get("backend")
-    return None if str(typed).lower() in ("auto", "none") else str(typed).upper()
-
-
 def spans_machines(options: Options) -> bool:
     return (
         options.get("distributed_executor_backend") == "ray"

@@ -119,7 +119,7 @@ def variables(
     return ours | {name: os.environ.get(name, value) for name, value in settings.items()}
 
 
-def _defaults(model: str, gpus: Sequence[Capability], given: Options) -> dict[str, object]:
+def _defaults(model: str, gpus: Sequence[Capability]) -> dict[str, object]:
     defaults: dict[str, object] = {}
     base_name = os.path.basename(os.path.abspath(model))
     if os.path.isdir(model) and base_name != model:
@@ -127,8 +127,6 @@ def _defaults(model: str, gpus: Sequence[Capability], given: Options) -> dict[st
     defaults |= {"host": HOST, "dtype": "float16", "max_model_len": "auto"}
     if gpus and VOLTA not in gpus:
         defaults["gdn_prefill_backend"] = "triton"  # Hopper's default needs nvcc
-        if feature_flags().attention and not arguments.attention_backend(given):
-            defaults["attention_backend"] = "TRITON_ATTN"  # the one that ours replaces
     return defaults
 
 
@@ -140,7 +138,7 @@ def compose(
 ) -> Launch:
     """The user's `line` wins over the `chosen` options. `settings` are environment variables."""
     model = str(line.model)
-    defaults = _defaults(model, gpus, line.options) | dict(chosen)
+    defaults = _defaults(model, gpus) | dict(chosen)
     added = {name: value for name, value in defaults.items() if name not in line.options}
     words, options = [*arguments.words_of(added), *line.words], added | dict(line.options)
     if line.words:

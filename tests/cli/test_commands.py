@@ -15,10 +15,8 @@ from inference_patches.suites import headroom, stream
 from inference_patches.suites import linear as linear_suite
 from inference_patches.suites.support import checks
 from tests.oracles import model as oracles
-from tests.support import agent, served
+from tests.support import agent
 from tests.support.checkpoints import OVERFLOW, altered, with_an_overflow
-
-INSTALLED = served.SERVE[-1]
 
 
 def test_kernels_have_no_stack_and_no_spills_and_listing_them_needs_no_torch():
@@ -171,7 +169,7 @@ def test_verify_range_gives_the_oracles_peaks_and_names_the_first_overflow(
 @pytest.mark.gpu
 @pytest.mark.parametrize("suite", ["linear", "gdn", "decode", "attention", "moe", "hc", "dsv4"])
 def test_each_bench_that_needs_no_server_runs_to_its_end(suite):
-    command = [sys.executable, "-m", "inference_patches", "bench", suite, INSTALLED]
+    command = [sys.executable, "-m", "inference_patches", "bench", suite]
     result = subprocess.run(command, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0 and "ours_us" in result.stdout, result.stderr
@@ -179,13 +177,13 @@ def test_each_bench_that_needs_no_server_runs_to_its_end(suite):
 
 @pytest.mark.gpu
 def test_verify_on_a_gpu(capsys):
-    assert main(["verify", INSTALLED]) == 0
+    assert main(["verify"]) == 0
     assert "0 faults, 0 skipped" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
 def test_bench_writes_its_json(tmp_path):
-    assert main(["bench", "gdn", INSTALLED, "--json", str(tmp_path / "gdn.json")]) == 0
+    assert main(["bench", "gdn", "--json", str(tmp_path / "gdn.json")]) == 0
     document = json.loads((tmp_path / "gdn.json").read_text())
     assert list(document) == ["suite", "device", "kernel_hash", "rows"]
     assert [list(row) for row in document["rows"]] == [

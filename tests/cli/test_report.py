@@ -112,7 +112,7 @@ def test_the_whole_report_on_a_model(machine, checkpoint, tmp_path, monkeypatch,
         request.getfixturevalue("no_gpu")
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.chdir(tmp_path)
-    words = [str(checkpoint), served.SERVE[-1], *served.SMALL, f"--api-key={served.KEY}"]
+    words = [str(checkpoint), *served.SMALL, f"--api-key={served.KEY}"]
     assert main(["report", *words, "--language-model-only", "--speculation=off"]) == 0
     written, document = (
         (tmp_path / f"inference-patches-report.{kind}").read_text() for kind in ("md", "json")

@@ -21,7 +21,7 @@ def start(request, tmp_path):
         command = [*serve, str(folder), *served.TINY, *arguments]
         environment = served.NO_GPU | {"VLLM_SM70_ANY_DEVICE": "1"}
         if request.param == "gpu":
-            command += ["--gpu-memory-utilization=0.02", "--attention-backend=TRITON_ATTN"]
+            command += ["--gpu-memory-utilization=0.02"]
             environment = served.as_v100s(ranks, tmp_path / "caches")
         with Server(command, environment | dict(flags), tmp_path / "log") as server:
             yield server.wait_until_ready()

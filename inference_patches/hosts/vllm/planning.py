@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import vllm.envs
-
 from inference_patches import envs
 from inference_patches.checkpoints import declaration
 from inference_patches.checkpoints.layout import Layout
@@ -23,23 +21,16 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
     model_config = model_config or vllm_config.model_config
     parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
     offload, text = vllm_config.offload_config, model_config.hf_text_config
-    engine = EngineConfig(
-        envs.feature_flags(),
-        machine.cards(),
-        ranks=parallel.tensor_parallel_size,
-        stages=parallel.pipeline_parallel_size,
-        dtype=model_config.dtype,
-        cache_type=cache.cache_dtype,
-        convolution_type=cache.mamba_cache_dtype,
-        state_type=cache.mamba_ssm_cache_dtype,
-        attention_backend=getattr(vllm_config.attention_config.backend, "name", None),
-        speculation=getattr(vllm_config.speculative_config, "method", None),
-        has_lora=vllm_config.lora_config is not None,
-        offloads_weights=bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
-        spreads_experts=parallel.enable_expert_parallel or parallel.data_parallel_size > 1,
-        spreads_tokens=bool(parallel.enable_hc_sp or parallel.use_sequence_parallel_moe),
-        is_vllm_invariant=bool(vllm.envs.VLLM_BATCH_INVARIANT),
-    )
+    options = vars(parallel) | vars(cache) | vars(offload.uva) | vars(offload.prefetch)
+    options |= {  # where vLLM's config has another name than its option
+        "dtype": model_config.dtype,
+        "kv_cache_dtype": cache.cache_dtype,
+        "attention_backend": getattr(vllm_config.attention_config.backend, "name", None),
+        "spec_method": getattr(vllm_config.speculative_config, "method", None),
+        "enable_lora": vllm_config.lora_config,
+        "enable_hc_sp": parallel.enable_hc_sp or parallel.use_sequence_parallel_moe,
+    }
+    engine = EngineConfig.of(envs.feature_flags(), machine.cards(), options)
     settings = vars(text) | {"model_type": text.model_type}
     is_tied = bool(getattr(model_config.hf_config, "tie_word_embeddings", False))
     return Plan(Model(settings, _layout(vllm_config.quant_config), is_tied), engine)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 from inference_patches import vllm_version
-from inference_patches.hosts.vllm.platform import compiled_ops
 from inference_patches.ops.attention import Batch, PagedCache
 from inference_patches.ops.gdn_core import Tokens
 from inference_patches.ops.hc import Inputs, Mix
@@ -22,7 +21,6 @@ def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
     """A module and a lone combine, on the Triton and cuBLAS kernels of a vLLM that has them."""
     if not installed():
         return None
-    compiled_ops.replace()
     from inference_patches.suites.baselines import hyper_connections
 
     return hyper_connections.stock_mix, hyper_connections.stock_combine
@@ -30,7 +28,6 @@ def hyper_connection() -> tuple[Mix, Callable[[Inputs], torch.Tensor]] | None:
 
 def routed_norm() -> Callable[..., torch.Tensor]:
     """The gated norm as the server runs it: (x, z, weight, eps, activation, one_pass)."""
-    compiled_ops.replace()
     from inference_patches.hosts.vllm.layers.gated_norm import routed_norm
 
     return routed_norm
@@ -38,7 +35,6 @@ def routed_norm() -> Callable[..., torch.Tensor]:
 
 def top_k_top_p() -> Callable[..., torch.Tensor]:
     """Top-k and top-p as vLLM applies them to fewer than eight rows: (logits, k, p)."""
-    compiled_ops.replace()
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     return apply_top_k_top_p_pytorch
@@ -48,7 +44,6 @@ def volta_triton_attention(
     queries: torch.Tensor, cache: PagedCache, batch: Batch, scale: float
 ) -> Callable[[], object]:
     """A call of vLLM's Triton attention on an FP16 cache, set up as its backend does it."""
-    compiled_ops.replace()
     from vllm.v1.attention.backends import triton_attn
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
@@ -83,7 +78,6 @@ def volta_triton_attention(
 
 def volta_triton_gdn_prefill(tokens: Tokens, states: torch.Tensor) -> Callable[[], object]:
     """A call of vLLM's chunked Triton kernels on one sequence, in the variants that a V100 gets."""
-    compiled_ops.replace()
     from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
 
     from inference_patches.hosts.vllm.platform import kernel_pins

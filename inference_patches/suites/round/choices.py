@@ -81,7 +81,9 @@ def compare(line: CommandLine) -> Report:
     rows, notes, choices = [], [], _choices(line)
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         for name, words in choices.items():
-            purpose = f"with speculation {name}" + " (4 GB to download)" * (name == "dflash2")
+            purpose = f"with speculation {name}" + (
+                " (4 GB to download)" if name == "dflash2" else ""
+            )
             try:
                 with owner.serving([*line.words, *words], purpose, Path(scratch), {}) as server:
                     rows.append(_row(name, server))

@@ -1,7 +1,7 @@
 """Ends the engine and the workers with their parent.
 
 vLLM's own watch begins only once they have loaded, so a server that is stopped early leaves them
-behind, with the cards' memory.
+behind, with the cards' memory. Until it watches from their start.
 """
 
 import ctypes

@@ -1,4 +1,7 @@
-"""Keeps the ranks' rendezvous off the network when they meet on loopback."""
+"""Keeps the ranks' rendezvous off the network when they meet on loopback.
+
+Until torch's store listens only on the address that it is given.
+"""
 
 import importlib
 import socket
@@ -16,6 +19,6 @@ def _store(*args: Any, **options: Any) -> TCPStore:
 
 
 def confine_rendezvous() -> None:
-    """torch's store has no authentication, and listens everywhere whatever address it is given."""
+    """torch's store has no authentication."""
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
     patching.replace(rendezvous, "TCPStore", _store, __name__)

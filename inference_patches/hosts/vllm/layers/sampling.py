@@ -1,4 +1,7 @@
-"""Our top-k and top-p in the place of vLLM's, which sorts the whole vocabulary."""
+"""Our top-k and top-p in the place of vLLM's, which sorts the whole vocabulary.
+
+Until vLLM has a registry for its sampler's operators.
+"""
 
 import functools
 import sys

@@ -1,4 +1,7 @@
-"""Checks a checkpoint before vLLM reads it, and corrects what vLLM concludes from its config."""
+"""Checks a checkpoint before vLLM reads it, and corrects what vLLM concludes from its config.
+
+The patches go once a plugin may see vLLM's arguments, and decide the scheme and the cache's type.
+"""
 
 import contextlib
 import dataclasses

@@ -30,7 +30,7 @@ _CURE = (
 
 
 def accept_older_nccl() -> None:
-    """Torch 2.10's lacks two calls for sleep mode, for which vLLM would silently drop all of it."""
+    """vLLM would drop all of NCCL in silence, until torch's has these two calls for sleep mode."""
     lacking = "ncclCommSuspend", "ncclCommResume"
     kept = [function for function in NCCLLibrary.exported_functions if function.name not in lacking]
     patching.replace(NCCLLibrary, "exported_functions", kept, __name__)

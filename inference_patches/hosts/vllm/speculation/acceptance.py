@@ -1,4 +1,4 @@
-"""Says so when hardly any draft is accepted. Answers stay right, so nothing else would."""
+"""Says so when hardly any draft is accepted. Until vLLM does: the answers stay right."""
 
 from typing import Any
 

@@ -40,6 +40,7 @@ def _load_dflash(load: Any, target: Any, vllm_config: Any) -> Any:
 
 
 def install() -> None:
+    """Until vLLM shares both for these drafts, and rounds a head with no compiled kernel."""
     patching.replace(eagle, "quantized_lm_head_copy", _rounded_copy, __name__)
     patching.wrap(mtp, "load_eagle_model")(_load_mtp)
     patching.wrap(dflash, "load_dflash_model")(_load_dflash)
