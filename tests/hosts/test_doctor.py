@@ -121,7 +121,7 @@ def test_the_counted_weights_and_routes_are_the_loaded_ones(
     folder = layouts.write(layout, checkpoint, tmp_path / "model")
     read = files.read(str(folder))
     counted = footprint.of_rank(read, Layout(read.declaration, read.headers), ranks).text_bytes
-    loaded = load(folder, ranks)
+    loaded = load(folder, ranks, video_pruning_rate=0.5)  # with which the RoPE table is longest
     tensors = [*loaded.model.language_model.parameters(), *loaded.model.language_model.buffers()]
     assert counted == pytest.approx(sum(tensor.nbytes for tensor in tensors), rel=0.01)
     kinds = examine(folder, imagined("1x16"))[0].model["layers"]
