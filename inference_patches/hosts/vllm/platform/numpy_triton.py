@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _SPARE = np.zeros(2, np.int64)
-_READABLE = _SPARE.ctypes.data  # what a load reads where its mask is off
+_SPARE_ADDRESS = _SPARE.ctypes.data  # where loads and stores go if their mask is off
 _numpy_type = functools.cache(interpreter._get_np_dtype)
 _program = SimpleNamespace(ids=(), grid=())
 
@@ -49,6 +49,10 @@ class Pointer:
     def __add__(self, offset: Any) -> "Pointer":
         return Pointer(self.memory, self.index + np.asarray(offset, np.int64))
 
+    def where(self, mask: Any) -> Any:
+        spare = _SPARE_ADDRESS // self.memory.itemsize
+        return self.index if mask is None else np.where(mask, self.index, spare)
+
     def __sub__(self, offset: Any) -> "Pointer":
         return self + -offset
 
@@ -58,14 +62,16 @@ class Pointer:
 
 
 @functools.cache
-def _memory(dtype: np.dtype) -> np.ndarray:
+def _memory(kind: np.dtype | torch.dtype) -> np.ndarray:
     """The whole address space as an array, which begins below any allocation."""
+    dtype = np.dtype(str(kind).removeprefix("torch."))
     layout = {"shape": (1 << 56,), "typestr": dtype.str, "data": (8, False), "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-def _pointer(address: Any, dtype: np.dtype) -> Pointer:
-    return Pointer(_memory(dtype), (address - 8) // dtype.itemsize)
+def _pointer(address: Any, dtype: Any) -> Pointer:
+    memory = _memory(dtype)
+    return Pointer(memory, (address - 8) // memory.itemsize)
 
 
 def _block(value: Any, dtype: Any = None) -> Any:
@@ -74,26 +80,19 @@ def _block(value: Any, dtype: Any = None) -> Any:
 
 def _value(given: Any, *_: Any) -> Any:
     if isinstance(given, torch.Tensor):
-        return _pointer(given.data_ptr(), np.dtype(str(given.dtype).removeprefix("torch.")))
+        return _pointer(given.data_ptr(), given.dtype)
     if isinstance(given, int | float | np.generic):
         return _block(given, np.float32 if type(given) is float else None)
     return given
 
 
 def _load(pointer: Pointer, mask: Any = None, other: Any = 0, **hints: Any) -> Any:
-    memory = pointer.memory
-    if mask is None:
-        return _block(memory[pointer.index])
-    readable = np.where(mask, pointer.index, _READABLE // memory.itemsize)
-    return _block(np.where(mask, memory[readable], other), memory.dtype)
+    values = pointer.memory[pointer.where(mask)]
+    return _block(values if mask is None else np.where(mask, values, other), values.dtype)
 
 
 def _store(pointer: Pointer, value: Any, mask: Any = None, **hints: Any) -> None:
-    if mask is None:
-        pointer.memory[pointer.index] = value
-    else:
-        index, value, mask = np.broadcast_arrays(pointer.index, value, np.asarray(mask, bool))
-        pointer.memory[index[mask]] = value[mask]
+    pointer.memory[pointer.where(mask)] = value
 
 
 def _range(*bounds: Any, **hints: Any) -> Iterator[Any]:
