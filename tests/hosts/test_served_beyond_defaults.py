@@ -78,11 +78,10 @@ def test_one_flag_alone_serves_on_a_plain_vllm_serve(start, checkpoint, oracle, 
 
 
 @full
-@pytest.mark.parametrize(
-    "typed", ["--cpu-offload-gb=0.002", "-sc.method=ngram -sc.num_speculative_tokens=3"]
-)
-def test_an_option_of_vllms_agrees_with_transformers(start, checkpoint, oracle, typed):
-    with start(checkpoint, *typed.split()) as server:
+def test_offloaded_weights_and_ngram_drafts_agree_with_transformers(start, checkpoint, oracle):
+    drafts = "-sc.method=ngram", "-sc.num_speculative_tokens=3"
+    with start(checkpoint, "--cpu-offload-gb=0.002", *drafts) as server:
+        assert "weights are offloaded" in server.route_reports()[0]
         assert distance(server, oracle) <= served.TOLERANCE
 
 

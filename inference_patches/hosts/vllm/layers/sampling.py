@@ -18,6 +18,8 @@ from inference_patches.ops.top_k_top_p import PerRow
 def install(device: torch.device) -> None:
     top_k_top_p.prepare(device)
     stock = topk_topp_sampler.apply_top_k_top_p
+    # It would compile 72 variants of the kernel that ours replaces, which takes minutes.
+    patching.replace(topk_topp_sampler, "register_top_k_top_p_warmups", lambda: None, __name__)
 
     def truncate(logits: torch.Tensor, k: PerRow, p: PerRow, **hints: bool) -> torch.Tensor:
         if k is None and p is None:

@@ -60,9 +60,8 @@ class VoltaCommunicator(CudaCommunicator):
             super().__init__(*args, **kwargs)
             if self.unique_name.startswith("tp:"):
                 gather = functools.partial(super().all_gather, dim=0)
-                link_trial.try_collectives(
-                    super().all_reduce, gather, self.device_group, self.device
-                )
+                device = self.device if torch.cuda.device_count() else torch.device("cpu")
+                link_trial.try_collectives(super().all_reduce, gather, self.device_group, device)
 
     def all_gather(self, input_: torch.Tensor, dim: int = -1) -> Any:
         channel = self.ranks == get_tp_group().ranks and peer_guard.open_channel()
