@@ -7,6 +7,7 @@ import torch
 
 from inference_patches.checkpoints import files
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.envs import FeatureFlags
 from inference_patches.plan import Cards, EngineConfig, GdnPath, Model, Plan
 
@@ -19,7 +20,9 @@ def plan(checkpoint):
     read = files.read(str(checkpoint))
 
     def plan(text=(), flags=(), **engine):
-        model = Model(read.text_config | dict(text), Layout(read.declaration, read.headers))
+        model = Model(
+            TextConfig.read(read.text.settings | dict(text)), Layout(read.declaration, read.headers)
+        )
         features = dataclasses.replace(ALL, **dict(flags))
         return Plan(model, EngineConfig(features, Cards.VOLTA, **engine))
 

@@ -67,7 +67,7 @@ def draft_sizes(target: Mapping[str, torch.Size], text: Any) -> dict[str, torch.
 
 def _expected(model: Any, checkpoint: Checkpoint, selection: Selection, stored: Sizes) -> Sizes:
     sizes = {names.bare(name): tensor.shape for name, tensor in model.named_parameters()}
-    if checkpoint.has_gdn_layers and selection.draft:
+    if checkpoint.text.has_gdn_layers and selection.draft:
         sizes |= draft_sizes(sizes, model.config.get_text_config())
     return {
         each: list(size)
@@ -93,12 +93,12 @@ def _compare(checkpoint: Checkpoint, stored: Sizes, expected: Sizes, optional: s
             )
     missing = [name for name in expected if name not in stored]
     spare = [name for name in stored if name not in expected and name not in optional]
-    if not checkpoint.has_gdn_layers:
+    if not checkpoint.text.has_gdn_layers:
         # Other families may spell a tensor otherwise than transformers, or keep a draft as a layer.
         stored_kinds, expected_kinds = set(map(_kind, stored)), set(map(_kind, expected))
         if any(_kind(name) not in expected_kinds for name in spare):
             missing = [name for name in missing if _kind(name) in stored_kinds]
-        has_drafts = checkpoint.text_config.get("num_nextn_predict_layers")
+        has_drafts = checkpoint.text.settings.get("num_nextn_predict_layers")
         spare = [name for name in spare if _kind(name) in expected_kinds and not has_drafts]
     if missing:
         cure = "Download it again."
@@ -118,7 +118,7 @@ def check(checkpoint: Checkpoint, selection: Selection, stored: Sizes) -> str | 
     try:
         model = empty_model(checkpoint.config)
     except Exception as error:  # a wrong value can end in any kind
-        if checkpoint.config.get("auto_map") and not checkpoint.has_gdn_layers:
+        if checkpoint.config.get("auto_map") and not checkpoint.text.has_gdn_layers:
             return "only its own code reads this config"
         reason = " ".join(str(error).split())
         raise CheckpointError(

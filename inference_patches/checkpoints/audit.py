@@ -20,26 +20,26 @@ def loaded_layout(checkpoint: Checkpoint, selection: Selection) -> Layout:
 
 
 def has_draft_layer(checkpoint: Checkpoint) -> bool:
-    return checkpoint.has_gdn_layers and any(map(names.is_draft, checkpoint.headers))
+    return checkpoint.text.has_gdn_layers and any(map(names.is_draft, checkpoint.headers))
 
 
 def check(checkpoint: Checkpoint, selection: Selection, warn: Callable[[str], object]) -> Layout:
     """Returns the layout of what is loaded. `warn` hears of each check that cannot be made."""
     lacks_draft = checkpoint.headers and not has_draft_layer(checkpoint)
-    if selection.draft and checkpoint.has_gdn_layers and lacks_draft:
+    if selection.draft and checkpoint.text.has_gdn_layers and lacks_draft:
         raise CheckpointError(
             "MTP needs a draft layer, and this checkpoint was saved without its mtp.* tensors. "
             "Serve it with no MTP, or take a checkpoint that has them."
         )
     layout = loaded_layout(checkpoint, selection)
     layout.check()
-    layout.require_volta_kernels(checkpoint.has_gdn_layers)
+    layout.require_volta_kernels(checkpoint.text.has_gdn_layers)
     if reason := architecture.check(checkpoint, selection, layout.sizes()):
         warn(f"Its tensors were not compared with config.json, since {reason}.")
 
     documents.read_object(checkpoint.folder / "generation_config.json")
     if selection.tokenizer:
         tokenizer_files.check_tokenizer(checkpoint.folder, warn)
-    if selection.vision and checkpoint.has_gdn_layers and "vision_config" in checkpoint.config:
+    if selection.vision and checkpoint.text.has_gdn_layers and "vision_config" in checkpoint.config:
         tokenizer_files.check_processors(checkpoint.folder)
     return layout

@@ -6,14 +6,11 @@ from typing import Any
 from inference_patches.checkpoints import files
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.selection import Selection
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.errors import CheckpointError
 
 ARCHITECTURE = "DFlash2DraftModel"
 _CURE = "Take the DFlash2 that was made for this model, or --speculation mtp."
-
-
-def is_dflash2(config: Mapping[str, Any]) -> bool:
-    return "selector_rank" in (config.get("dflash_config") or {})
 
 
 def sizes(config: Mapping[str, Any]) -> dict[str, list[int]]:
@@ -50,11 +47,11 @@ def sizes(config: Mapping[str, Any]) -> dict[str, list[int]]:
     }
 
 
-def _check_target(name: str, config: Mapping[str, Any], target: Mapping[str, Any]) -> None:
-    layers = target["num_hidden_layers"]
+def _check_target(name: str, config: Mapping[str, Any], target: TextConfig) -> None:
+    layers = target.num_hidden_layers
     made_for = {
-        "hidden size": (config["hidden_size"], target["hidden_size"]),
-        "vocabulary": (config["vocab_size"], target["vocab_size"]),
+        "hidden size": (config["hidden_size"], target.hidden_size),
+        "vocabulary": (config["vocab_size"], target.vocab_size),
         "number of layers": (config.get("num_target_layers", layers), layers),
     }
     for what, (wanted, found) in made_for.items():
@@ -88,14 +85,14 @@ def read(speculation: Mapping[str, Any], of_target: Selection) -> Checkpoint | N
     if not name or speculation.get("method") not in ("dflash", None) or not files.is_readable(name):
         return None
     revision, cache = speculation.get("revision"), of_target.download_dir
-    if not is_dflash2(files.read(name, revision, Selection(False, download_dir=cache)).config):
+    if not files.read(name, revision, Selection(False, download_dir=cache)).text.is_dflash2:
         return None
     return files.read(name, revision, Selection(of_target.weights, download_dir=cache))
 
 
 def check(name: str, drafter: Checkpoint, target: Checkpoint) -> None:
     try:
-        _check_target(name, drafter.config, target.text_config)
+        _check_target(name, drafter.config, target.text)
         _check_tensors(name, drafter)
     except (*files.CONFIG_ERRORS, ValueError) as error:
         raise CheckpointError(

@@ -1,5 +1,6 @@
 """Reads a checkpoint's config and tensor headers, from a folder or the hub."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from inference_patches.checkpoints import (
 )
 from inference_patches.checkpoints.selection import Selection
 from inference_patches.checkpoints.shards import Header
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.errors import CheckpointError
 
 _OTHER_WEIGHTS = (".bin", ".pt")
@@ -34,23 +36,14 @@ class Checkpoint:
     declaration: declaration.Declaration
     headers: dict[str, Header]  # empty if the weights are not safetensors, or were not asked for
 
-    @property
-    def text_config(self) -> dict[str, Any]:
-        return {**(self.config.get("text_config") or self.config)}
-
-    @property
-    def has_gdn_layers(self) -> bool:
-        return "linear_num_key_heads" in self.text_config
+    @functools.cached_property
+    def text(self) -> TextConfig:
+        return TextConfig.read(self.config)
 
     @property
     def is_saved_without_vision(self) -> bool:
         has_tower = any(map(names.is_vision, self.headers))
         return bool(self.config.get("language_model_only")) and not has_tower
-
-    @property
-    def head_size(self) -> int:
-        text = self.text_config
-        return int(text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"])
 
 
 def is_local(model: str) -> bool:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -12,16 +11,9 @@ from inference_patches.checkpoints import drafter, names, tensor_parallel
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.formats import packed
 from inference_patches.formats.schemes import Scheme
-
-_NEEDED_KEYS = (
-    "num_hidden_layers",
-    "num_attention_heads",
-    "hidden_size",
-    "vocab_size",
-    "max_position_embeddings",
-)
 
 # Every rank holds these whole.
 _REPLICATED = re.compile(r"hyper_connection|\.ple\.|\.indexer\.|mlp\.gate$|shared_expert_gate$")
@@ -54,8 +46,9 @@ class DraftFootprint:
 
 
 def is_known(checkpoint: Checkpoint) -> bool:
-    text = checkpoint.text_config
-    return bool(checkpoint.headers) and all(isinstance(text.get(key), int) for key in _NEEDED_KEYS)
+    text = checkpoint.text
+    sizes = text.num_hidden_layers, text.num_attention_heads, text.hidden_size, text.vocab_size
+    return bool(checkpoint.headers and all(sizes) and text.max_position_embeddings)
 
 
 def _fp8_bytes(rows: int, inputs: int) -> int:
@@ -69,42 +62,42 @@ def _plain_bytes(parts: Mapping[str, Header]) -> int:
     )
 
 
-def _rope_table_bytes(text: Mapping[str, Any], head: int) -> int:
-    rope = {**text, **(text.get("rope_scaling") or {}), **(text.get("rope_parameters") or {})}
-    positions = text["max_position_embeddings"] * (4 if "mrope_section" in rope else 1)
-    return int(2 * positions * head * (rope.get("partial_rotary_factor") or 1))
+def _rope_table_bytes(text: TextConfig) -> int:
+    own = text.settings
+    rope = {**own, **(own.get("rope_scaling") or {}), **(own.get("rope_parameters") or {})}
+    positions = text.max_position_embeddings * (4 if "mrope_section" in rope else 1)
+    return int(2 * positions * text.head_size * (rope.get("partial_rotary_factor") or 1))
 
 
-def _history_bytes(text: Mapping[str, Any]) -> int:
+def _history_bytes(text: TextConfig) -> int:
     """Of one input to a GDN layer's convolution."""
-    keys = text["linear_num_key_heads"] * text["linear_key_head_dim"]
-    return int(2 * (2 * keys + text["linear_num_value_heads"] * text["linear_value_head_dim"]))
+    keys = text.linear_num_key_heads * text.linear_key_head_dim
+    return 2 * (2 * keys + text.linear_num_value_heads * text.linear_value_head_dim)
 
 
-def _state_bytes(text: Mapping[str, Any], ranks: int, state_type: str) -> int:
-    values = text["linear_num_value_heads"] * text["linear_value_head_dim"]
-    convolution = _history_bytes(text) * (text["linear_conv_kernel_dim"] - 1)
-    typed = text.get("mamba_ssm_dtype") if state_type == "auto" else state_type
-    itemsize = 4 if typed == "float32" else 2
-    return int(convolution + itemsize * values * text["linear_key_head_dim"]) // ranks
+def _state_bytes(text: TextConfig, ranks: int, state_type: str) -> int:
+    values = text.linear_num_value_heads * text.linear_value_head_dim
+    convolution = _history_bytes(text) * (text.linear_conv_kernel_dim - 1)
+    itemsize = 4 if text.state_type(state_type) == "float32" else 2
+    return (convolution + itemsize * values * text.linear_key_head_dim) // ranks
 
 
-def _kv_heads(text: Mapping[str, Any]) -> int:
-    return int(text.get("num_key_value_heads") or text["num_attention_heads"])
+def _kv_values(text: TextConfig, ranks: int) -> int:
+    return 2 * text.head_size * max(1, text.kv_heads // ranks)
 
 
-def share(module: str, size: int, text: Mapping[str, Any], ranks: int) -> int:
+def share(module: str, size: int, text: TextConfig, ranks: int) -> int:
     """One rank's bytes of a matrix that has `size` in all."""
     if _REPLICATED.search(module):
         return size
     if module.endswith(("k_proj", "v_proj")):
-        return size // min(ranks, _kv_heads(text))
+        return size // min(ranks, text.kv_heads)
     if ".experts." in module and module.endswith("down_proj"):  # its row scales are whole
-        return int(size + 4 * text["hidden_size"] * (ranks - 1)) // ranks
+        return (size + 4 * text.hidden_size * (ranks - 1)) // ranks
     return size // ranks
 
 
-def module_bytes(module: str, layout: Layout, text: Mapping[str, Any], ranks: int) -> int:
+def module_bytes(module: str, layout: Layout, text: TextConfig, ranks: int) -> int:
     parts = layout.parts(module)
     scheme, held = layout.scheme(module), layout.held_scheme(module)
     if isinstance(scheme, Scheme) and isinstance(held, Scheme):
@@ -121,7 +114,7 @@ def of_draft_layer(
     checkpoint: Checkpoint, layout: Layout, ranks: int, is_rounded: bool
 ) -> DraftFootprint:
     """With `is_rounded`, its 16-bit linears are held in FP8, but for a mixture's own."""
-    text, total = checkpoint.text_config, 0
+    text, total = checkpoint.text, 0
     for module, parts in layout.modules.items():
         if not names.is_draft(module):
             continue
@@ -135,13 +128,13 @@ def of_draft_layer(
         for module in layout.modules
         if names.is_draft(module) and re.search(r"\.experts\b", module)
     )
-    return DraftFootprint(total, text.get("mtp_num_hidden_layers", 1), expert_bytes=experts)
+    return DraftFootprint(total, text.mtp_num_hidden_layers, expert_bytes=experts)
 
 
 def of_drafter(checkpoint: Checkpoint, ranks: int) -> DraftFootprint:
-    config, head = checkpoint.config, checkpoint.head_size
-    total = _rope_table_bytes(config, head)
-    for name, size in drafter.sizes(config).items():
+    text = checkpoint.text
+    total = _rope_table_bytes(text)
+    for name, size in drafter.sizes(checkpoint.config).items():
         if len(size) != 2 or name.startswith("candidate_selector."):
             total += 2 * math.prod(size)
         elif _REPLICATED_IN_A_DRAFTER.search(name):
@@ -149,25 +142,25 @@ def of_drafter(checkpoint: Checkpoint, ranks: int) -> DraftFootprint:
         else:
             module = name.removesuffix(".weight")
             copies = 2 if module.endswith(("k_proj", "v_proj")) else 1  # one is for the context
-            total += copies * share(module, _fp8_bytes(*size), config, ranks)
-    values = 2 * head * max(1, _kv_heads(config) // ranks) * config["num_hidden_layers"]
-    window = config.get("sliding_window") or config["max_position_embeddings"]
+            total += copies * share(module, _fp8_bytes(*size), text, ranks)
+    values = _kv_values(text, ranks) * text.num_hidden_layers
+    window = text.sliding_window or text.max_position_embeddings
     return DraftFootprint(total, window_values=values, window=window)
 
 
 def of_draft_head(checkpoint: Checkpoint, layout: Layout, ranks: int, format: str) -> int:
     """Of a copy of the head in that format. A head that has it already needs none."""
-    text, scheme = checkpoint.text_config, layout.layer_scheme("lm_head")
+    text, scheme = checkpoint.text, layout.layer_scheme("lm_head")
     if isinstance(scheme, Scheme) and scheme.format == format:
         return 0
-    return packed.size_bytes(format, text["vocab_size"], text["hidden_size"]) // ranks
+    return packed.size_bytes(format, text.vocab_size, text.hidden_size) // ranks
 
 
 def of_rank(
     checkpoint: Checkpoint, layout: Layout, ranks: int, state_type: str = "auto"
 ) -> Footprint:
-    text, head = checkpoint.text_config, checkpoint.head_size
-    text_bytes, embedding_bytes, vision_bytes, table_bytes = _rope_table_bytes(text, head), 0, 0, 0
+    text = checkpoint.text
+    text_bytes, embedding_bytes, vision_bytes, table_bytes = _rope_table_bytes(text), 0, 0, 0
     for module, parts in layout.modules.items():
         if names.is_draft(module):
             continue
@@ -180,20 +173,18 @@ def of_rank(
             if names.bare(module) == "embed_tokens" and layout.holds("lm_head"):
                 embedding_bytes = size
 
-    gdn_layers = (text.get("layer_types") or []).count("linear_attention")
+    gdn_layers = text.layer_types.count("linear_attention")
     return Footprint(
         text_bytes,
         embedding_bytes,
         head_bytes=module_bytes("lm_head", layout, text, ranks) if embedding_bytes else 0,
         vision_bytes=vision_bytes,
-        attention_layers=text["num_hidden_layers"] - gdn_layers,
-        kv_values=2 * head * max(1, _kv_heads(text) // ranks),
+        attention_layers=text.num_hidden_layers - gdn_layers,
+        kv_values=_kv_values(text, ranks),
         gdn_layers=gdn_layers,
         state_bytes=_state_bytes(text, ranks, state_type) if gdn_layers else 0,
         history_bytes=_history_bytes(text) // ranks if gdn_layers else 0,
-        index_bytes=2
-        * (text.get("indexer_head_dim") or 0)
-        // (text.get("indexer_compress_ratio") or 1),
-        other_states=2 * bool(text.get("ple_layer_ids")) + bool(text.get("indexer_head_dim")),
+        index_bytes=2 * text.indexer_head_dim // text.indexer_compress_ratio,
+        other_states=2 * bool(text.settings.get("ple_layer_ids")) + bool(text.indexer_head_dim),
         table_bytes=table_bytes,
     )

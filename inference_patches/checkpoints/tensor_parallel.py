@@ -6,16 +6,10 @@ from typing import Any
 
 from inference_patches.checkpoints import names
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.formats.packed import GROUP
 from inference_patches.formats.schemes import Scheme
 
-_SPLIT_EVENLY = (
-    "num_attention_heads",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-    "intermediate_size",
-    "moe_intermediate_size",
-)
 _SPLIT_BY_INPUTS = ("o_proj", "out_proj", "down_proj", "linear_fc2", "attn.proj")
 _VOCABULARY_PADDING = 64
 ACT_ORDER = "Its act-order scatters each group's inputs"
@@ -49,13 +43,14 @@ def _sizes_for_act_order(layout: Layout, sizes: Iterable[int], vision: bool = Fa
 
 def _even_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
     """Of the text model. Where the vision tower does not split, each rank holds all of it."""
-    text = config.get("text_config") or config
-    kv_heads = text.get("num_key_value_heads") or 1
-    vocabulary = text.get("vocab_size") or 1
-    splits = {(text.get(key) or 0, 1) for key in _SPLIT_EVENLY} | _input_splits(layout, False)
+    text = TextConfig.read(config)
+    kv_heads, vocabulary = text.kv_heads or 1, text.vocab_size
+    heads = text.num_attention_heads, text.linear_num_key_heads, text.linear_num_value_heads
+    widths = text.intermediate_size, text.moe_intermediate_size
+    splits = {(size, 1) for size in (*heads, *widths)} | _input_splits(layout, False)
     splits.add((vocabulary + -vocabulary % _VOCABULARY_PADDING, 1))
-    if text.get("num_experts") and "linear_num_key_heads" in text:
-        splits.add((text.get("moe_intermediate_size") or 0, GROUP))  # as our experts need
+    if text.has_gdn_experts:
+        splits.add((text.moe_intermediate_size, GROUP))  # as our experts need
     return [
         size
         for size in range(1, up_to + 1)

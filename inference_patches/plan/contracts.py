@@ -35,38 +35,37 @@ def of_attention(heads: Heads, engine: EngineConfig) -> str | None:
 
 
 def of_gated_norm(model: Model, engine: EngineConfig) -> str | None:
-    weight = _weight(engine, model.text["linear_value_head_dim"])
-    return gated_norm.weight_refusal(weight, model.text.get("output_gate_type") or "silu")
+    weight = _weight(engine, model.text.linear_value_head_dim)
+    return gated_norm.weight_refusal(weight, model.text.output_gate_type)
 
 
 def of_recurrence(model: Model, engine: EngineConfig) -> str | None:
     text = model.text
-    if (activation := text.get("hidden_act", "silu")) not in ("silu", "swish"):
+    if (activation := text.hidden_act) not in ("silu", "swish"):
         return f"the convolution's activation is {activation}, not SiLU"
     convolution = getattr(torch, engine.convolution_type, engine.dtype)
-    typed = text.get("mamba_ssm_dtype") if engine.state_type == "auto" else engine.state_type
-    taps = _weight(engine, 1, text.get("linear_conv_kernel_dim", 4))
+    taps = _weight(engine, 1, text.linear_conv_kernel_dim)
     return gdn_core.refusal(
         gdn_core.Layer(taps, taps, taps),
-        (convolution, getattr(torch, str(typed), convolution)),
-        text["linear_key_head_dim"],
-        text["linear_value_head_dim"],
+        (convolution, getattr(torch, text.state_type(engine.state_type), convolution)),
+        text.linear_key_head_dim,
+        text.linear_value_head_dim,
     )
 
 
 def of_decoder_layer(model: Model, engine: EngineConfig) -> str | None:
     """Its MLP and its norms."""
-    if model.has_gdn_experts:
+    if model.text.has_gdn_experts:
         if engine.flags.batch_invariant:  # experts' bits follow the size of the step
             return "its MLP is a mixture of experts"
-    elif model.text["intermediate_size"] // engine.ranks % act_and_mul.UNIT:
+    elif model.text.intermediate_size // engine.ranks % act_and_mul.UNIT:
         return f"a rank's MLP is not a multiple of {act_and_mul.UNIT} wide"
-    return fused_add_rms_norm.weight_refusal(_weight(engine, model.text["hidden_size"]))
+    return fused_add_rms_norm.weight_refusal(_weight(engine, model.text.hidden_size))
 
 
 def of_dflash2(model: Model, engine: EngineConfig) -> str | None:
     text, ranks = model.text, engine.ranks
-    settings, kv_heads = {**text, **text["dflash_config"]}, text["num_key_value_heads"]
+    settings, kv_heads = {**text.settings, **text.settings["dflash_config"]}, text.kv_heads
     extras = (
         *("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"),
         *("attention_value_scale", "no_rope_layers", "has_own_lm_head"),
@@ -75,28 +74,28 @@ def of_dflash2(model: Model, engine: EngineConfig) -> str | None:
         **{f"it sets {name}": settings.get(name) for name in extras},
         "its RoPE does not turn halves": not settings.get("is_neox_style", True),
         "its activation is not SiLU": settings.get("hidden_act", "silu") != "silu",
-        f"its heads do not split {ranks} ways": text["num_attention_heads"] % ranks
+        f"its heads do not split {ranks} ways": text.num_attention_heads % ranks
         or (kv_heads % ranks and ranks % kv_heads),
         f"a rank's MLP is not a multiple of {act_and_mul.UNIT} wide": (
-            text["intermediate_size"] % (ranks * act_and_mul.UNIT)
+            text.intermediate_size % (ranks * act_and_mul.UNIT)
         ),
         "the model runs in pipeline stages": engine.stages > 1,
     }
     return (
         first(variants)
         or of_attention(model.heads(engine), engine)
-        or fused_add_rms_norm.weight_refusal(_weight(engine, text["hidden_size"]))
+        or fused_add_rms_norm.weight_refusal(_weight(engine, text.hidden_size))
     )
 
 
 def of_experts(model: Model, engine: EngineConfig, scheme: Scheme) -> str | None:
     text, ranks = model.text, engine.ranks
-    shared, width = text["shared_expert_intermediate_size"], text["moe_intermediate_size"]
+    shared, width = text.shared_expert_intermediate_size, text.moe_intermediate_size
     variants = {
         "the model is not float16": engine.dtype != torch.float16,
         "LoRA is on": engine.has_lora,
         "expert or data parallelism is on": engine.spreads_experts,
-        "their activation is not SiLU": text.get("hidden_act", "silu") != "silu",
+        "their activation is not SiLU": text.hidden_act != "silu",
         f"a rank's shared expert is not a multiple of {act_and_mul.UNIT} wide": (
             shared <= 0 or shared % (ranks * act_and_mul.UNIT)
         ),
@@ -104,19 +103,19 @@ def of_experts(model: Model, engine: EngineConfig, scheme: Scheme) -> str | None
             ranks > 1 and width % (ranks * scheme.input_granule)
         ),
     }
-    sizes = text["num_experts"], text["num_experts_per_tok"], text["hidden_size"]
+    sizes = text.num_experts, text.num_experts_per_tok, text.hidden_size
     return first(variants) or moe.size_refusal(*sizes, width // ranks)
 
 
 def _hyper_connection(model: Model, engine: EngineConfig) -> hc.Weights:
-    width, lowrank = hc.STREAMS * model.text["hidden_size"], model.text["hc_lowrank"]
+    width, lowrank = hc.STREAMS * model.text.hidden_size, model.text.hc_lowrank
     shapes = [width], [lowrank, width], [width, lowrank]
     norm, down, up = (_weight(engine, *shape) for shape in shapes)
     return hc.Weights(norm, down, up, eps=0)
 
 
 def of_hyper_connections(model: Model, engine: EngineConfig) -> str | None:
-    streams = model.text["hc_count"]
+    streams = model.text.hc_count
     variants = {
         f"the kernels take {hc.STREAMS} streams, not {streams}": streams != hc.STREAMS,
         "LoRA is on": engine.has_lora,

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from inference_patches.checkpoints import drafter, selection
+from inference_patches.checkpoints import selection
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.envs import FeatureFlags
 
 _DTYPES = {"float": torch.float32, "float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -79,50 +80,10 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    text: Mapping[str, Any]  # the text model's config
+    text: TextConfig
     layout: Layout
     has_tied_head: bool = False
 
-    @property
-    def has_gdn_layers(self) -> bool:
-        return "linear_num_key_heads" in self.text
-
-    @property
-    def has_hyper_connections(self) -> bool:
-        return "hc_count" in self.text
-
-    @property
-    def has_gdn_experts(self) -> bool:
-        return self.has_gdn_layers and bool(self.text.get("num_experts"))
-
-    @property
-    def is_dflash2(self) -> bool:
-        return drafter.is_dflash2(self.text)
-
-    @property
-    def interleaves_qkvz(self) -> bool:
-        """Qwen3-Next orders those rows by head, and no setting says so."""
-        return self.text.get("model_type") == "qwen3_next"
-
-    @property
-    def has_plain_gdn_stack(self) -> bool:
-        """Whether its layers are built as Qwen3.5's."""
-        return self.has_gdn_layers and not (self.has_hyper_connections or self.interleaves_qkvz)
-
-    @property
-    def layer_types(self) -> list[str]:
-        text, numbers = self.text, range(self.text.get("num_hidden_layers") or 0)
-        if listed := text.get("layer_types"):
-            return list(listed)
-        if self.has_gdn_layers:
-            every = text.get("full_attention_interval", 4)
-            return ["linear_attention" if (n + 1) % every else "full_attention" for n in numbers]
-        return ["full_attention" for _ in numbers]
-
     def heads(self, engine: EngineConfig) -> Heads:
-        text, count = self.text, self.text["num_attention_heads"]
-        return Heads(
-            text.get("head_dim") or text["hidden_size"] // count,
-            max(1, (text.get("num_key_value_heads") or count) // engine.ranks),
-            engine.cache_type,
-        )
+        kv_heads = max(1, self.text.kv_heads // engine.ranks)
+        return Heads(self.text.head_size, kv_heads, engine.cache_type)

@@ -60,7 +60,7 @@ def check_flags(flags: envs.FeatureFlags, admits_any_device: bool) -> None:
 
 
 def check_target_of_dflash2(plan: Plan) -> None:
-    if not plan.model.has_plain_gdn_stack:
+    if not plan.model.text.has_plain_gdn_stack:
         raise SetupError(
             "DFlash2 reads the layers of a Qwen3.5-style model. Take --speculation mtp."
         )
@@ -82,15 +82,15 @@ def check(plan: Plan) -> None:
         raise SetupError(f"The Volta linears take FP16, not {engine.dtype}: use --dtype half.")
     if engine.has_newer_kernels:
         return
-    if model.has_hyper_connections and not flags.decoder:
+    if model.text.has_hyper_connections and not flags.decoder:
         needed = f"{envs.QUANT_LINEAR.name}=1 and {envs.ATTENTION.name}=1"
         raise SetupError(f"In FP16, a model with hyper-connections needs {needed}.")
-    if model.has_gdn_experts and not flags.linear:
+    if model.text.has_gdn_experts and not flags.linear:
         raise SetupError(NO_EXPERTS)
     if engine.cards is not Cards.NONE and "FLASH" in (engine.attention_backend or ""):
         raise SetupError(
             f"The attention backend {engine.attention_backend} has no code for a V100. Drop the "
             f"option: {envs.ATTENTION.name}=1 brings Volta attention."
         )
-    if engine.cache_type.startswith("fp8") and "num_attention_heads" in model.text:
+    if engine.cache_type.startswith("fp8") and model.text.num_attention_heads:
         plan.attention(model.heads(engine))

@@ -90,7 +90,7 @@ class Plan:
             return bool(re.search(r"\blayers\.\d|(^|\.)(fc|lm_head)$", layer))
         if shared := re.match(r"(.*)\.shared_expert\.", layer):
             return self.has_experts and self.experts(shared[1]).is_ours
-        if self.model.has_hyper_connections and self.engine.flags.in_fp16:
+        if self.model.text.has_hyper_connections and self.engine.flags.in_fp16:
             return bool(re.search(r"\.(linear|self)_attn\.|(^|\.)lm_head$", layer))
         return self.packs_beside_qkv(layer)
 
@@ -122,7 +122,7 @@ class Plan:
     @property
     def attention_refusal(self) -> str | None:
         """Why the model's attention layers stay vLLM's."""
-        if set(self.model.layer_types) <= {"linear_attention"}:
+        if set(self.model.text.layer_types) <= {"linear_attention"}:
             return None
         return self.attention(self.model.heads(self.engine)).reason
 
@@ -135,7 +135,7 @@ class Plan:
     def _row_refusal(self) -> str | None:
         if self.engine.has_lora:
             return "LoRA is on"
-        if self.model.interleaves_qkvz:
+        if self.model.text.interleaves_qkvz:
             return "the rows are not ordered q, k, v, z"
         return self.found.get("GDN projection")
 
@@ -175,7 +175,7 @@ class Plan:
 
     def _decoder_refusal(self) -> str | None:
         model, engine, flags = self.model, self.engine, self.engine.flags
-        if not model.has_plain_gdn_stack:
+        if not model.text.has_plain_gdn_stack:
             return FOREIGN_LAYERS
         variants = {
             f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}": not flags.decoder,
@@ -185,7 +185,7 @@ class Plan:
         }
         if reason := contracts.first(variants) or contracts.of_decoder_layer(model, engine):
             return reason
-        if model.has_gdn_experts and not self._has_only_our_experts:
+        if model.text.has_gdn_experts and not self._has_only_our_experts:
             return VLLM_EXPERTS
         if reason := self._row_refusal() or self._recurrence_refusal() or self._norm_refusal():
             return reason
@@ -226,10 +226,12 @@ class Plan:
     @property
     def has_experts(self) -> bool:
         """Whether it has blocks of experts for which `experts` decides."""
-        return self.model.has_gdn_experts and self.engine.flags.linear
+        return self.model.text.has_gdn_experts and self.engine.flags.linear
 
     def _blocks_of_experts(self) -> list[str]:
-        blocks = [f"model.layers.{number}.mlp" for number in range(len(self.model.layer_types))]
+        blocks = [
+            f"model.layers.{number}.mlp" for number in range(len(self.model.text.layer_types))
+        ]
         return blocks + ["mtp.layers.0.mlp"] * str(self.engine.speculation).endswith("mtp")
 
     @cached_property
@@ -283,7 +285,7 @@ class Plan:
 
     @property
     def has_hyper_connections(self) -> bool:
-        return self.model.has_hyper_connections and self.engine.flags.hyper_connection
+        return self.model.text.has_hyper_connections and self.engine.flags.hyper_connection
 
     @property
     def hyper_connections(self) -> Route:

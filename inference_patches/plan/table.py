@@ -86,17 +86,17 @@ def _taken(plan: Plan, root: str, layer_types: list[str], linears: list[str]) ->
         yield from [("all-reduce", summing)] * len(layer_types)
     if not engine.flags.in_fp16:
         return
-    for _ in range(len(layer_types) if model.has_plain_gdn_stack else 1):
+    for _ in range(len(layer_types) if model.text.has_plain_gdn_stack else 1):
         yield from of_decoder_layer(plan).items()
     for number, layer_type in enumerate(layer_types):
         layer = f"{root}.layers.{number}"
         if plan.has_experts:
             yield from of_experts(plan, f"{layer}.mlp").items()
-        if layer_type == "linear_attention" and model.has_gdn_layers:
+        if layer_type == "linear_attention" and model.text.has_gdn_layers:
             yield from of_gdn(plan.gdn(f"{layer}.linear_attn")).items()
-        elif "attention" in layer_type and "num_attention_heads" in model.text:
+        elif "attention" in layer_type and model.text.num_attention_heads:
             yield "attention", plan.attention(model.heads(engine))
-            if model.has_hyper_connections:
+            if model.text.has_hyper_connections:
                 yield "sparse attention", Route("Volta")
 
 
@@ -110,18 +110,20 @@ def _stored(plan: Plan, is_draft: bool, has_vision: bool) -> list[str]:
 
 
 def of_model(plan: Plan, has_vision: bool) -> Table:
-    taken = list(_taken(plan, "model", plan.model.layer_types, _stored(plan, False, has_vision)))
+    taken = list(
+        _taken(plan, "model", plan.model.text.layer_types, _stored(plan, False, has_vision))
+    )
     if plan.engine.flags.host_embedding:
         taken.append(("embedding", plan.embedding))
     return count(taken, plan)
 
 
 def of_draft(plan: Plan) -> Table:
-    layer_types = ["full_attention"] * plan.model.text.get("mtp_num_hidden_layers", 1)
+    layer_types = ["full_attention"] * plan.model.text.mtp_num_hidden_layers
     return count(_taken(plan, "mtp", layer_types, _stored(plan, True, False)), plan)
 
 
 def of_drafter(plan: Plan) -> Table:
     """`plan` is that of a DFlash2."""
     attention = "attention", plan.attention(plan.model.heads(plan.engine))
-    return count([("drafter", plan.drafter), *[attention] * len(plan.model.layer_types)], plan)
+    return count([("drafter", plan.drafter), *[attention] * len(plan.model.text.layer_types)], plan)

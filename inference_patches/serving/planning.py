@@ -26,9 +26,7 @@ def ranks(checkpoint: Checkpoint, layout: Layout, given: Options, cards: int) ->
 
 def plan_of(checkpoint: Checkpoint, given: Options, gpus: Sequence[launch.Capability]) -> Plan:
     layout = audit.loaded_layout(checkpoint, Selection(draft=True))
-    model = Model(
-        checkpoint.text_config, layout, bool(checkpoint.config.get("tie_word_embeddings"))
-    )
+    model = Model(checkpoint.text, layout, bool(checkpoint.config.get("tie_word_embeddings")))
     cards = Cards.NONE if not gpus else Cards.VOLTA if min(gpus) <= VOLTA else Cards.NEWER
-    flags = launch.feature_flags(model.has_hyper_connections)
+    flags = launch.feature_flags(model.text.has_hyper_connections)
     return Plan(model, EngineConfig.of(flags, cards, given))

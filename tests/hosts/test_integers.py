@@ -64,7 +64,7 @@ def test_the_doctor_counts_what_is_loaded(load, written, layout):
     checkpoint = files.read(str(written(layout)))
     stored = audit.loaded_layout(checkpoint, Selection(vision=False))
     modules = [module for module in stored.modules if module.startswith(LAYERS)]
-    counted = sum(footprint.module_bytes(m, stored, checkpoint.text_config, 2) for m in modules)
+    counted = sum(footprint.module_bytes(m, stored, checkpoint.text, 2) for m in modules)
     layers = load(written(layout), 2, 1).model.language_model.model.layers
     assert held_bytes(layers) == pytest.approx(counted, rel=0.01)
 

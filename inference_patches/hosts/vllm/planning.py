@@ -5,6 +5,7 @@ from typing import Any
 from inference_patches import envs
 from inference_patches.checkpoints import declaration
 from inference_patches.checkpoints.layout import Layout
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.hosts.vllm.platform import machine
 from inference_patches.plan import EngineConfig, Model, Plan
 
@@ -31,6 +32,6 @@ def plan_of(vllm_config: Any, model_config: Any = None) -> Plan:
         "enable_hc_sp": parallel.enable_hc_sp or parallel.use_sequence_parallel_moe,
     }
     engine = EngineConfig.of(envs.feature_flags(), machine.cards(), options)
-    settings = vars(text) | {"model_type": text.model_type}
+    settings = TextConfig.read(vars(text) | {"model_type": text.model_type})
     is_tied = bool(getattr(model_config.hf_config, "tie_word_embeddings", False))
     return Plan(Model(settings, _layout(vllm_config.quant_config), is_tied), engine)

@@ -51,7 +51,7 @@ def _route_in_fp16(model: Any, plan: Plan, device: torch.device) -> None:
             module.take(plan.gdn(module.prefix))
         elif isinstance(module, attention.Attention):
             attention.route(module, plan)
-    if "dflash_config" in plan.model.text:
+    if "dflash_config" in plan.model.text.settings:
         raise SetupError("On a V100 the first DFlash has no kernels. Take a DFlash2, or MTP.")
     if plan.engine.speculation == "dflash":
         refusals.check_target_of_dflash2(plan)
@@ -63,7 +63,7 @@ def _route_in_fp16(model: Any, plan: Plan, device: torch.device) -> None:
 def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan:
     """Returns the plan with what only a loaded model and the real links can tell."""
     flags = plan.engine.flags
-    if flags.in_fp16 and plan.model.is_dflash2:
+    if flags.in_fp16 and plan.model.text.is_dflash2:
         dflash2.route(model, plan)
         return plan
     if flags.in_fp16:
@@ -71,7 +71,7 @@ def after_load(model: torch.nn.Module, plan: Plan, device: torch.device) -> Plan
     if plan.uses_peer_memory:
         if flags.in_fp16:
             all_reduce.prepare(device)
-        plan = plan.knowing({"peer memory": peer_guard.connect(plan.model.text["hidden_size"])})
+        plan = plan.knowing({"peer memory": peer_guard.connect(plan.model.text.hidden_size)})
     if flags.linear:
         experts.route(model, plan)
     linear.route(model, plan)

@@ -76,7 +76,7 @@ def _examine_model(diagnosis: Diagnosis, name: str, gpus: Sequence[Gpu], is_imag
         drafting.report(diagnosis, drafter, plan)
     if budget:
         _estimate_speed(diagnosis, plan, budget, wiring)
-    return plan.model.has_hyper_connections
+    return plan.model.text.has_hyper_connections
 
 
 def _note_unreadable(diagnosis: Diagnosis, name: str) -> None:

@@ -71,7 +71,7 @@ def _by_default(
             return Drafter()
         diagnosis.options["speculative_config"] = config
         return Drafter(whole, is_optional=True)
-    if checkpoint.has_gdn_layers:
+    if checkpoint.text.has_gdn_layers:
         diagnosis.note("speculation", "ok", f"off, since {reason}")
     return Drafter()
 
@@ -112,7 +112,7 @@ def cost(
         return None
     if source.checkpoint is None:
         held = footprint.DraftFootprint() if config.get("method") == "suffix" else None
-    elif drafter.is_dflash2(source.checkpoint.config):
+    elif source.checkpoint.text.is_dflash2:
         held = footprint.of_drafter(source.checkpoint, ranks)
     else:
         layout = Layout(source.checkpoint.declaration, source.checkpoint.headers)
@@ -130,9 +130,9 @@ def report(diagnosis: Diagnosis, source: Drafter, plan: Plan) -> None:
         diagnosis.note("speculation", "ok", speculation.describe(config))
     if not (config and source.checkpoint):
         return
-    if drafter.is_dflash2(source.checkpoint.config):
+    if source.checkpoint.text.is_dflash2:
         refusals.check_target_of_dflash2(plan)
-        own = Plan(Model(source.checkpoint.config, plan.model.layout), plan.engine)
+        own = Plan(Model(source.checkpoint.text, plan.model.layout), plan.engine)
         diagnosis.model["draft_routes"] = table.of_drafter(own)
     else:
         diagnosis.model["draft_routes"] = table.of_draft(plan)

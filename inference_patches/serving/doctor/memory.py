@@ -83,7 +83,7 @@ def _can_move_the_embedding(held: footprint.Footprint, plan: Plan, is_imagined: 
 
 def _image_sizes(checkpoint: Checkpoint, diagnosis: Diagnosis) -> list[int]:
     """The limits that we may choose from, the last being the checkpoint's own."""
-    if not checkpoint.has_gdn_layers:
+    if not checkpoint.text.has_gdn_layers:
         return [sizing.QWENS_IMAGE_PIXELS]
     own = tokenizer_files.most_pixels(checkpoint.folder) or sizing.QWENS_IMAGE_PIXELS
     if "mm_processor_kwargs" in diagnosis.given:
@@ -107,7 +107,7 @@ def _follow_images(budget: sizing.Budget, diagnosis: Diagnosis, sizes: list[int]
     if not budget.image_pixels:
         diagnosis.options["language_model_only"] = True
         wanted = _asked_context(diagnosis) or memory_budget.AGENTS_CONTEXT
-        wanted = min(wanted, budget.text["max_position_embeddings"])
+        wanted = min(wanted, budget.text.max_position_embeddings)
         if "language_model_only" not in diagnosis.given:
             diagnosis.note(
                 "images",
@@ -243,7 +243,7 @@ def _roomiest(
     given, engine = diagnosis.given, plan.engine
     is_packed = any(isinstance(layout.scheme(module), Scheme) for module in layout.modules)
     return sizing.Budget(
-        checkpoint.text_config,
+        checkpoint.text,
         footprint.of_rank(checkpoint, layout, engine.ranks, engine.state_type),
         engine.ranks,
         granted_bytes=_granted_bytes(diagnosis, gpus),
@@ -264,7 +264,7 @@ def _roomiest(
 def _leave_it_to_vllm(diagnosis: Diagnosis, plan: Plan, estimate: sizing.Budget | None) -> None:
     """`estimate` has the drafts, if they are ours to drop."""
     diagnosis.note("memory", "ok", "not counted here: vLLM measures how much context fits")
-    if plan.model.has_gdn_layers:
+    if plan.model.text.has_gdn_layers:
         diagnosis.options["max_num_seqs"] = _UNCOUNTED_SEQUENCES
     if estimate and not estimate.holds(_asked_context(diagnosis) or memory_budget.LEAST_CONTEXT):
         _follow_drafts(dataclasses.replace(estimate, drafts=sizing.Drafts()), diagnosis, 0)

@@ -63,7 +63,7 @@ def alternatives(
 
 def best(roomiest: Budget, free: Freedom, asked_context: int) -> Budget:
     """`roomiest` has the drafts, and otherwise the largest cache that the user's choices allow."""
-    whole = asked_context or roomiest.text["max_position_embeddings"]
+    whole = asked_context or roomiest.text.max_position_embeddings
     least, ample = asked_context or LEAST_CONTEXT, asked_context or AGENTS_CONTEXT
     budget = roomiest
     if free.image_sizes and not budget.image_pixels:

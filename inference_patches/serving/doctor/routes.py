@@ -47,7 +47,7 @@ def _layers(plan: Plan) -> list[dict[str, object]]:
 
 
 def _check_attention(diagnosis: Diagnosis, plan: Plan) -> None:
-    if not plan.engine.flags.attention or "num_attention_heads" not in plan.model.text:
+    if not plan.engine.flags.attention or not plan.model.text.num_attention_heads:
         return
     if reason := plan.attention_refusal:
         message = f"vLLM's own, as {reason}. It is slow on a V100, so keep the context short."

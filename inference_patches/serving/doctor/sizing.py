@@ -1,10 +1,9 @@
 """Shares a card's memory as vLLM will. docs/design/memory.md gives the figures' sources."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from inference_patches.checkpoints.footprint import DraftFootprint, Footprint
+from inference_patches.checkpoints.text_config import TextConfig
 
 CHUNKS = (4096, 2048)
 SEQUENCES = (64, 32, 16, 8)  # up to 64, a step reads each weight once
@@ -39,7 +38,7 @@ class Drafts:
 class Budget:
     """One card's memory under one choice of settings."""
 
-    text: Mapping[str, Any]  # the text model's config
+    text: TextConfig
     footprint: Footprint
     ranks: int
     granted_bytes: int  # --gpu-memory-utilization of the card; with a given cache, all that is free
@@ -64,11 +63,11 @@ class Budget:
 
     @property
     def working_bytes(self) -> int:
-        width = self.text["hidden_size"] + (self.text.get("intermediate_size") or 0) // self.ranks
+        width = self.text.hidden_size + self.text.intermediate_size // self.ranks
         # The streams of hyper-connections, and a copy of a token for each of its experts.
-        copies = (self.text.get("hc_count") or 0) + (self.text.get("num_experts_per_tok") or 0) // 8
-        width += copies * self.text["hidden_size"]
-        logits = self.text["vocab_size"] * self.drafts.most_rows(self.sequences)
+        copies = self.text.hc_count + self.text.num_experts_per_tok // 8
+        width += copies * self.text.hidden_size
+        logits = self.text.vocab_size * self.drafts.most_rows(self.sequences)
         step = (
             _VISION_BYTES_PER_PIXEL * self.image_pixels
             + _ACTIVATION_BYTES_PER_WIDTH * width * self.chunk
@@ -126,17 +125,17 @@ class Budget:
         return max(0, blocks // sequences - held) * self.block_tokens
 
     def holds(self, tokens: int) -> bool:
-        return bool(self.tokens_each(1) >= min(tokens, self.text["max_position_embeddings"]))
+        return self.tokens_each(1) >= min(tokens, self.text.max_position_embeddings)
 
     @property
     def holds_whole_context(self) -> bool:
-        return self.holds(self.text["max_position_embeddings"])
+        return self.holds(self.text.max_position_embeddings)
 
     @property
     def context(self) -> int:
-        return int(min(self.tokens_each(1) // 1024 * 1024, self.text["max_position_embeddings"]))
+        return min(self.tokens_each(1) // 1024 * 1024, self.text.max_position_embeddings)
 
     @property
     def has_room_for_its_sequences(self) -> bool:
-        wanted = min(_TOKENS_PER_SEQUENCE, self.text["max_position_embeddings"])
-        return bool(self.tokens_each(self.sequences) >= wanted)
+        wanted = min(_TOKENS_PER_SEQUENCE, self.text.max_position_embeddings)
+        return self.tokens_each(self.sequences) >= wanted

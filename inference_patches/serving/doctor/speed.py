@@ -39,10 +39,10 @@ class _Work:
     @property
     def _chosen_share(self) -> float:
         text = self.budget.text
-        return float(text["num_experts_per_tok"] / text["num_experts"]) if self.experts else 0
+        return float(text.num_experts_per_tok / text.num_experts) if self.experts else 0
 
     def _keys(self, context: float) -> float:
-        return float(min(context, self.budget.text.get("indexer_budget") or context))
+        return float(min(context, self.budget.text.indexer_budget or context))
 
     def _experts(self, rates: Rates, layer: Matrix, rows: int) -> float:
         touched = 1 - (1 - self._chosen_share) ** rows
@@ -59,13 +59,13 @@ class _Work:
         time += held.attention_layers * (_ROPE_US + rates.attention(cache, rows))
         if budget.ranks > 1:
             summing = rates.summing(self.wiring if self.has_channel else None)
-            time += 2 * budget.text["num_hidden_layers"] * summing + _COLLECTIVES_US
+            time += 2 * budget.text.num_hidden_layers * summing + _COLLECTIVES_US
         return float(time)
 
     def round(self, rates: Rates) -> float:
         drafts, text = self.budget.drafts, self.budget.text
         head_bytes = drafts.head_bytes or self.budget.footprint.head_bytes
-        head = Matrix(text["vocab_size"] * text["hidden_size"] / self.budget.ranks, head_bytes)
+        head = Matrix(text.vocab_size * text.hidden_size / self.budget.ranks, head_bytes)
         held = drafts.footprint
         read = held.weight_bytes - (1 - self._chosen_share) * held.expert_bytes
         passes = 1 if held.window else drafts.count  # DFlash2 drafts a block at once
@@ -75,20 +75,19 @@ class _Work:
     def prefill(self, rates: Rates) -> float:
         """For each token of a cold prompt."""
         budget, held, text = self.budget, self.budget.footprint, self.budget.text
-        layers, hidden, ranks = text["num_hidden_layers"], text["hidden_size"], budget.ranks
+        layers, hidden, ranks = text.num_hidden_layers, text.hidden_size, budget.ranks
         # The head, which is the last, takes only the last token.
         matrices = [*self.linears[:-1], *self.riders, *self.hyper_connections]
         time = sum(rates.prefill_linear(matrix, budget.chunk) for matrix in matrices)
         chosen = self._chosen_share * sum(layer.weights for layer in self.experts)
         time += 2 * chosen / rates.experts_matmul
-        time += held.gdn_layers * _GDN_PREFILL_US * text.get("linear_num_value_heads", 0) / ranks
-        streams, mlp = text.get("hc_count") or 1, (text.get("intermediate_size") or 0) / ranks
+        time += held.gdn_layers * _GDN_PREFILL_US * text.linear_num_value_heads / ranks
+        streams, mlp = text.hc_count or 1, text.intermediate_size / ranks
         time += layers * rates.streaming(
             _BYTES_PER_HIDDEN * streams * hidden + _BYTES_PER_MLP * mlp
         )
-        heads = held.attention_layers * text["num_attention_heads"] / ranks
-        head_size = text.get("head_dim") or hidden // text["num_attention_heads"]
-        score = 4 * head_size / rates.matmul + rates.streaming(_SOFTMAX_BYTES)
+        heads = held.attention_layers * text.num_attention_heads / ranks
+        score = 4 * text.head_size / rates.matmul + rates.streaming(_SOFTMAX_BYTES)
         time += heads * self._keys((_PROMPT + budget.chunk) / 2) * score
         link = self.wiring.slowest_link if self.wiring else Link.HOST
         return float(time + (2 * layers * 2 * hidden / rates.nccl[link] if ranks > 1 else 0))
@@ -111,7 +110,7 @@ def _launches(layout: Layout, budget: Budget) -> dict[str, Matrix]:
 
 def _work(layout: Layout, budget: Budget, wiring: Wiring | None, has_channel: bool) -> _Work:
     work, launches = _Work(budget, wiring, has_channel, [], [], [], []), _launches(layout, budget)
-    tied = budget.text["vocab_size"] * budget.text["hidden_size"] / budget.ranks
+    tied = budget.text.vocab_size * budget.text.hidden_size / budget.ranks
     head = launches.pop("lm_head", Matrix(tied, 2 * tied))
     for layer, matrix in launches.items():
         if _EXPERT.search(layer):

@@ -17,6 +17,7 @@ from vllm.model_executor.model_loader import default_loader
 
 from inference_patches.checkpoints import names, partial_download, shards
 from inference_patches.checkpoints.selection import Selection
+from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.hosts.vllm import patching
 
 _READERS = ("safetensors", "multi_thread_safetensors", "fastsafetensors", "instanttensor")
@@ -74,7 +75,7 @@ def _wanted(choose: Any, files: list[str], is_unused: Any) -> list[str]:
 def _respelt(weights_of: Any, loader: Any, model_config: Any, model: Any) -> Any:
     """The checks take a tensor under any root. Until vLLM's Qwen models do too."""
     weights = weights_of(loader, model_config, model)
-    if not hasattr(model_config.hf_text_config, "linear_num_key_heads"):
+    if not TextConfig.read(vars(model_config.hf_text_config)).has_gdn_layers:
         return weights
     has_tower = hasattr(model_config.hf_config, "vision_config")
     return ((names.as_qwen_publishes(name, has_tower), tensor) for name, tensor in weights)

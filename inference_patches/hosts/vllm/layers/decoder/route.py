@@ -49,7 +49,7 @@ def _hand_on_the_residual_whole(model: Any) -> None:
 
 def route(model: Any, plan: Plan) -> None:
     stack, taken = contract.stack_of(model), table.of_decoder_layer(plan)
-    is_known = stack is not None and plan.model.has_plain_gdn_stack
+    is_known = stack is not None and plan.model.text.has_plain_gdn_stack
     for layer in contract.layers_of(stack) if is_known else [model]:
         vars(layer).setdefault("routes_taken", {}).update(taken)
     if stack is not None:

@@ -86,14 +86,14 @@ def _build(build: Any, block: Any, vllm_config: Any, prefix: str = "", **options
     plan = plan_of(vllm_config)
     text = plan.model.text
     if plan.experts(prefix).is_ours:
-        sizes = text["num_experts"], text["hidden_size"], text["moe_intermediate_size"]
+        sizes = text.num_experts, text.hidden_size, text.moe_intermediate_size
         stacks = ExpertStacks(plan.model.layout, f"{prefix}.experts", *sizes)
         with patching.replaced(qwen3_next, "FusedMoEFactory", lambda *_, **__: stacks, __name__):
             build(block, vllm_config, prefix, **options)
     else:
         build(block, vllm_config, prefix, **options)
-    block.block_name, block.choices = prefix, text["num_experts_per_tok"]
-    block.renormalizes = text.get("norm_topk_prob", True)
+    block.block_name, block.choices = prefix, text.num_experts_per_tok
+    block.renormalizes = text.settings.get("norm_topk_prob", True)
 
 
 def _forward(forward: Any, block: Any, hidden_states: torch.Tensor, **options: Any) -> Any:
