@@ -8,6 +8,8 @@ from typing import Any
 
 from inference_patches.client.connection import Connection
 
+_SHORTEST_TIMED = 0.05  # seconds. Tokens that come in one burst show no speed
+
 
 @dataclass
 class Answer:
@@ -32,7 +34,7 @@ class Answer:
         if not self.first:
             return "no tokens"
         (arrival, early), parts = self.first, [f"{self.tokens:,} tokens"]
-        if self.last > arrival:
+        if self.last - arrival > _SHORTEST_TIMED:
             parts.append(f"{(self.tokens - early) / (self.last - arrival):,.0f} tokens/s")
         parts.append(f"first token in {arrival - self.started:.2f} s")
         if self.cached is not None:

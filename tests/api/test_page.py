@@ -55,7 +55,7 @@ def texts(page):
 
 
 def test_a_conversation(page, server):
-    server.say(reply("A *thought*.", "**Bold**\n\n```python\nx = 1\n```"), step_seconds=0.01)
+    server.say(reply("A *thought*.", "**Bold**\n\n```python\nx = 1\n```"), step_seconds=0.1)
     page.get_by_label("System prompt").first.click()
     page.locator("#system-text").fill("Be brief.")
     page.get_by_role("button", name="Save").click()
@@ -285,7 +285,7 @@ def test_a_key_no_images_and_a_server_that_goes_away(chromium, checkpoint, tmp_p
         answer = page.locator(".answer").last
         expect(answer).to_contain_text("word word")
         server.process.kill()
-        expect(answer).to_contain_text(re.compile("word.*went away.*Start it again", re.DOTALL))
+        expect(answer).to_contain_text(re.compile("word.*went away.*start it", re.DOTALL))
         expect(page.locator("#facts")).to_contain_text("Trying again")
         answer.get_by_role("button", name="Retry").click()
         expect(answer).to_contain_text("The server does not answer.")

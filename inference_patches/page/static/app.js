@@ -15,6 +15,7 @@ const answering = new Map(); // chats by id. One goes on while another is open
 const { preferences } = store;
 let chat = new Chat();
 let reconnection = 0;
+let storeCure = "";
 
 function notify(failure) {
   const dismiss = iconButton("close", "Dismiss", () => ($("notice").hidden = true));
@@ -47,7 +48,9 @@ function showServer({ model, context, images, efforts }) {
   $("model").textContent = model;
   $("facts").textContent = `${count(context)} tokens of context${images ? ", with images" : ""}`;
   composer.allowImages(images);
-  $("effort").replaceChildren(...["", ...efforts].map((name) => new Option(EFFORTS[name] ?? name, name)));
+  $("effort").replaceChildren(
+    ...["", ...efforts].map((name) => new Option(EFFORTS[name] ?? name, name)),
+  );
   $("thinking").hidden = !efforts.length;
   $("forget").hidden = !preferences.get("key");
   showEffort();
@@ -63,7 +66,8 @@ async function connect() {
     return true;
   } catch (failure) {
     document.body.dataset.server = "down";
-    $("facts").textContent = failure.kind === "key" ? failure.cause : `${failure.message} Trying again.`;
+    $("facts").textContent =
+      failure.kind === "key" ? failure.cause : `${failure.message} Trying again.`;
     if (failure.kind === "key") return (await askForKey()) && connect();
     clearTimeout(reconnection);
     reconnection = setTimeout(connect, RECONNECT_MS);
@@ -97,8 +101,11 @@ async function answer(parent) {
   answering.delete(asked.record.id);
   if (asked !== chat) return;
   show();
-  $("announcer").textContent = failure ? `${failure.message} ${failure.cure}` : "The answer has ended.";
-  if (failure?.kind !== "key") connect(); // it may have gone, or come back with another model
+  $("announcer").textContent = failure
+    ? `${failure.message} ${failure.cure}`
+    : "The answer has ended.";
+  if (failure?.kind !== "key")
+    connect(); // it may have gone, or come back with another model
   else if ((await connect()) && asked === chat && !chat.running) answer(parent);
 }
 
@@ -165,6 +172,8 @@ addEventListener("storefailure", ({ detail }) => {
     QuotaExceededError: "Its storage is full: delete some chats.",
   };
   const cure = cures[detail?.name] ?? "Let this site store data, and reload.";
+  if (cure === storeCure) return; // every save would bring it back
+  storeCure = cure;
   notify({ cause: "This browser is not keeping your chats.", cure });
 });
 composer.start({

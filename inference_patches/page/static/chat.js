@@ -7,7 +7,8 @@ const SAVE_MS = 1000;
 const TITLE_LENGTH = 80;
 
 // crypto.randomUUID does not exist over plain HTTP on a LAN.
-const newId = () => [...crypto.getRandomValues(new Uint32Array(3))].map((n) => n.toString(36)).join("");
+const newId = () =>
+  [...crypto.getRandomValues(new Uint32Array(3))].map((n) => n.toString(36)).join("");
 
 function asSent({ role, content, reasoning, images }) {
   if (role === "assistant") return { role, content, reasoning };
@@ -73,7 +74,13 @@ export class Chat {
   }
 
   #add(parent, fields) {
-    const message = { id: newId(), conversation: this.record.id, parent, created: Date.now(), ...fields };
+    const message = {
+      id: newId(),
+      conversation: this.record.id,
+      parent,
+      created: Date.now(),
+      ...fields,
+    };
     this.messages.push(message);
     Object.assign(this.record, { leaf: message.id, updated: message.created });
     this.save(message);
@@ -81,7 +88,8 @@ export class Chat {
   }
 
   question(parent, content, images) {
-    this.record.title ||= [...content.replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("") || "Image";
+    this.record.title ||=
+      [...content.replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("") || "Image";
     return this.#add(parent, { role: "user", content, images });
   }
 
@@ -89,16 +97,28 @@ export class Chat {
   async answer(parent, onChange) {
     const history = this.path(parent).filter((m) => m.role === "user" || m.content || m.reasoning);
     const { system, effort } = this.record;
-    const messages = [...(system ? [{ role: "system", content: system }] : []), ...history.map(asSent)];
+    const messages = [
+      ...(system ? [{ role: "system", content: system }] : []),
+      ...history.map(asSent),
+    ];
     // Should the page close now, what has been saved says so.
-    const fields = { role: "assistant", content: "", reasoning: "", finish: "interrupted", figures: {} };
+    const fields = {
+      role: "assistant",
+      content: "",
+      reasoning: "",
+      finish: "interrupted",
+      figures: {},
+    };
     const answer = (this.running = this.#add(parent, fields));
     const controller = (this.#controller = new AbortController());
     const saving = setInterval(() => this.save(answer), SAVE_MS);
     const started = performance.now();
     try {
       onChange(answer);
-      for await (const chunk of server.chat({ messages, reasoning_effort: effort || undefined }, controller)) {
+      for await (const chunk of server.chat(
+        { messages, reasoning_effort: effort || undefined },
+        controller,
+      )) {
         const seconds = (performance.now() - started) / 1000;
         const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
         if (chunk.usage) measure(answer.figures, chunk.usage, seconds);

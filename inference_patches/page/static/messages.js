@@ -4,6 +4,7 @@ import { asMessageField, copyButton, count, element, explained, icon, iconButton
 import { Prose } from "./prose.js";
 
 const PREVIEW_LENGTH = 160;
+const SHORTEST_TIMED = 0.05; // seconds. Tokens that come in one burst show no speed
 const ENDINGS = {
   stopped: "Stopped.",
   interrupted: "The page was closed before this answer ended.",
@@ -20,19 +21,28 @@ function versions(message, chat, actions) {
   const all = chat.children(message.parent);
   const at = all.indexOf(message);
   const step = (name, label, other) => {
-    const control = held(iconButton(name, label, () => actions.choose(other, label)), chat);
+    const control = held(
+      iconButton(name, label, () => actions.choose(other)),
+      chat,
+    );
     control.disabled ||= !other;
     return control;
   };
-  const [previous, next] = [step("left", "Previous version", all[at - 1]), step("right", "Next version", all[at + 1])];
-  return all.length > 1 && element("span", { className: "versions" }, previous, `${at + 1}/${all.length}`, next);
+  const [previous, next] = [
+    step("left", "Previous version", all[at - 1]),
+    step("right", "Next version", all[at + 1]),
+  ];
+  return (
+    all.length > 1 &&
+    element("span", { className: "versions" }, previous, `${at + 1}/${all.length}`, next)
+  );
 }
 
 function figuresOf({ tokens, firstTokens, first, last, cached, prompt }) {
   if (!tokens) return [];
   const speed = (tokens - firstTokens) / (last - first);
   return [
-    last > first && `${speed < 10 ? speed.toFixed(1) : count(speed)} tokens/s`,
+    last - first > SHORTEST_TIMED && `${speed < 10 ? speed.toFixed(1) : count(speed)} tokens/s`,
     `${count(tokens)} tokens`,
     `first token ${first.toFixed(2)} s`,
     cached !== undefined && `${count(cached)} of ${count(prompt)} cached`,
@@ -43,28 +53,55 @@ export class Question {
   constructor(message, chat, actions) {
     Object.assign(this, { message, chat, actions });
     const pictures = message.images.map((src) => element("img", { src, alt: "Attached image" }));
-    this.bubble = element("div", { className: "bubble", dir: "auto", hidden: !message.content }, message.content);
+    this.bubble = element(
+      "div",
+      { className: "bubble", dir: "auto", hidden: !message.content },
+      message.content,
+    );
     this.bar = element("div", { className: "bar" });
     const images = element("div", { className: "images" }, ...pictures);
-    this.element = element("article", { className: "question", ariaLabel: "You" }, images, this.bubble, this.bar);
+    this.element = element(
+      "article",
+      { className: "question", ariaLabel: "You" },
+      images,
+      this.bubble,
+      this.bar,
+    );
   }
 
   update() {
     const { message, chat, actions } = this;
-    const edit = held(iconButton("edit", "Edit", () => this.edit()), chat);
-    const controls = [versions(message, chat, actions), copyButton("Copy", () => message.content), edit];
+    const edit = held(
+      iconButton("edit", "Edit", () => this.edit()),
+      chat,
+    );
+    const controls = [
+      versions(message, chat, actions),
+      copyButton("Copy", () => message.content),
+      edit,
+    ];
     this.bar.replaceChildren(...controls.filter(Boolean));
   }
 
   edit() {
-    const field = element("textarea", { value: this.message.content, rows: 1, dir: "auto", ariaLabel: "Edited message" });
+    const field = element("textarea", {
+      value: this.message.content,
+      rows: 1,
+      dir: "auto",
+      ariaLabel: "Edited message",
+    });
     const close = () => {
       form.replaceWith(this.bubble);
       this.bar.hidden = false;
       this.bar.lastChild.focus();
     };
     const send = element("button", { className: "primary" }, "Send");
-    const buttons = element("div", { className: "buttons" }, button("Cancel", "outlined", close), send);
+    const buttons = element(
+      "div",
+      { className: "buttons" },
+      button("Cancel", "outlined", close),
+      send,
+    );
     const form = element("form", { className: "editor" }, field, buttons);
     form.addEventListener("keydown", ({ key }) => key === "Escape" && close());
     form.onsubmit = (event) => {
@@ -105,7 +142,9 @@ export class Answer {
     this.element.ariaBusy = isRunning;
     this.fold.hidden = !reasoning.trim();
     this.label.textContent = isThinking ? `Thinking, ${seconds}` : `Thought for ${seconds}`;
-    this.preview.replaceChildren(isThinking ? element("span", {}, reasoning.slice(-PREVIEW_LENGTH)) : "");
+    this.preview.replaceChildren(
+      isThinking ? element("span", {}, reasoning.slice(-PREVIEW_LENGTH)) : "",
+    );
     if (this.fold.open) this.thought.update(reasoning, !isRunning);
     this.prose.update(content, !isRunning);
     this.figures.replaceChildren(...figuresOf(figures).map((text) => element("span", {}, text)));

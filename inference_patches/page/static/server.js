@@ -13,7 +13,7 @@ export class Failure extends Error {
 }
 
 const away = (cause) =>
-  new Failure(cause, 'Start it again, wait for "Ready." in its log, and retry.', "away");
+  new Failure(cause, 'Retry. If it has stopped, start it and wait for "Ready."', "away");
 
 function refusal(status, error) {
   if (status === 401) return new Failure("The server needs its key.", "Retry to enter it.", "key");
@@ -30,7 +30,8 @@ async function send(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
   const key = preferences.get("key");
   // A header holds bytes, one to a character.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (key)
+    headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(path, { ...request, cache: "no-store" }).catch(() => {
     throw away("The server does not answer.");
@@ -51,7 +52,7 @@ export async function* chat(body, controller) {
   const request = { ...body, stream: true, stream_options };
   const response = await send("v1/chat/completions", request, controller.signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const timer = setTimeout(() => controller.abort("silence"), SILENT_MS);
     const { value } = await reader.read().catch(() => ({}));
     clearTimeout(timer);

@@ -24,7 +24,14 @@ export function show(records, current, onDelete) {
     const { id, title } = record;
     const link = element("a", { href: `#${id}`, dir: "auto", title, onclick: close }, title);
     if (id === current) link.ariaCurrent = "page";
-    return element("li", {}, link, iconButton("delete", `Delete "${title}"`, () => onDelete(record)));
+    return element(
+      "li",
+      {},
+      link,
+      iconButton("delete", `Delete "${title}"`, () => onDelete(record)),
+    );
   };
-  $("conversations").replaceChildren(...[...records].sort((a, b) => b.updated - a.updated).map(item));
+  $("conversations").replaceChildren(
+    ...[...records].sort((a, b) => b.updated - a.updated).map(item),
+  );
 }

@@ -14,7 +14,8 @@ let frame = 0;
 const distanceToEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
 
 function keepUp() {
-  if (isFollowing && views.size) lastTop = scroller.scrollTop = scroller.scrollHeight - scroller.clientHeight;
+  if (isFollowing && views.size)
+    lastTop = scroller.scrollTop = scroller.scrollHeight - scroller.clientHeight;
   $("latest").hidden = isFollowing || distanceToEnd() < NEAR_THE_END;
 }
 
@@ -40,7 +41,8 @@ $("latest").onclick = follow;
 export const viewOf = (message) => views.get(message);
 
 export function show(chat, actions) {
-  const viewFor = (m) => views.get(m) ?? new (m.role === "user" ? Question : Answer)(m, chat, actions);
+  const viewFor = (m) =>
+    views.get(m) ?? new (m.role === "user" ? Question : Answer)(m, chat, actions);
   const shown = new Map(chat.path().map((message) => [message, viewFor(message)]));
   // What stays is a common beginning. Left in place, it keeps its focus and its selection.
   views.forEach((view, message) => shown.has(message) || view.element.remove());
