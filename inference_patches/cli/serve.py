@@ -30,8 +30,11 @@ def _model_and_words(line: arguments.CommandLine, kind: str | None) -> tuple[str
         raise SetupError("--demo takes `chat` or `random`, and stands in place of a MODEL.")
     launch.require_plugin()  # the writers need vLLM's dependencies
     print(_DEMO_NOTICES[kind or "random"], flush=True)
-    name = [] if "served_model_name" in line.options else ["--served-model-name", "demo"]
-    return str(demo.demo_checkpoint(kind or "random")), line.words + name
+    words = [] if "served_model_name" in line.options else ["--served-model-name", "demo"]
+    if kind == "chat" and not {"generation_config", "override_generation_config"} & {*line.options}:
+        # It names no temperature, and at vLLM's 1.0 so small a model talks nonsense.
+        words += ["--override-generation-config", '{"temperature": 0.2}']
+    return str(demo.demo_checkpoint(kind or "random")), line.words + words
 
 
 def _curl(command: launch.Launch) -> str:

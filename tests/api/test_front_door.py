@@ -156,5 +156,6 @@ def test_ready_names_the_page_which_has_all_its_files(server):
 def test_the_server_renders_markdown_up_to_its_limit(server):
     rendered = server.web.post("/page/render", json={"text": "**a**", "whole": True}).json()
     assert rendered["settled"] == "<p><strong>a</strong></p>\n"
+    assert "POST /page/render" not in server.log()
     refusal = server.web.post("/page/render", json={"text": "a" * 1_000_001, "whole": True})
     assert refusal.status_code == 400 and "1000000" in refusal.json()["error"]["message"]

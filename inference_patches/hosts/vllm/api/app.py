@@ -1,5 +1,6 @@
 """Adds our guards, normalization and route to vLLM's FastAPI app."""
 
+import logging
 import socket
 from typing import Any
 
@@ -10,6 +11,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.middleware import authenticate
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm.logging_utils import UvicornAccessLogFilter
 from vllm.renderers.params import TokenizeParams, apply_max_tokenize_tokens
 
 from inference_patches import envs
@@ -50,6 +52,10 @@ def _adding_routes(register: Any, options: Any, app: FastAPI, tasks: Any, *rest:
         route(_count_input_tokens)
         app.get("/status")(status.status)
         page.add_routes(app)
+        # These come many times a second, and would bury the rest of the log.
+        logging.getLogger("uvicorn.access").addFilter(
+            UvicornAccessLogFilter(["/status", "/page/render"])
+        )
 
 
 def _adding_guards(add: Any, options: Any, app: FastAPI, *rest: Any) -> None:
