@@ -14,7 +14,7 @@ from inference_patches.runtime.inventory import imagined
 from inference_patches.synthetic import shapes, writer
 from tests.oracles import model as oracles
 from tests.support import integers, mixtures, published
-from tests.support.checkpoints import LAYERS, altered, with_draft_layer
+from tests.support.checkpoints import LAYERS, altered, small_mistral, with_draft_layer
 from tests.support.doctor import examine, messages
 from tests.support.integers import Int
 from tests.support.loaded import (
@@ -102,6 +102,23 @@ def test_symmetric_gptq_may_store_the_middle_code_itself(load, written, tmp_path
 
     folder = altered(written("gptq"), tmp_path / "model", as_qwen_does)
     assert_rank_holds_its_slices(load(folder).model, folder, 1, 0)
+
+
+def test_the_zero_biases_of_autogptq_have_no_effect(load, tmp_path):
+    def add_biases(tensors, _):
+        for name in [name for name in tensors if name.endswith(".scales")]:
+            tensors[name.replace(".scales", ".bias")] = torch.zeros_like(tensors[name][0])
+
+    folder = integers.write("gptq", small_mistral(tmp_path / "plain"), tmp_path / "integers")
+    layers = load(altered(folder, tmp_path / "model", add_biases)).model.model.layers
+    stored = oracles.dequantized_state(folder)["model.layers.1.mlp.down_proj.weight"]
+    torch.testing.assert_close(read_back(layers[1].mlp.down_proj, 256), stored, rtol=6e-4, atol=0)
+
+
+def test_the_vision_tower_stays_16_bit(load, written):
+    loaded = load(written("awq"), language_model_only=False)
+    stored = oracles.dequantized_state(written("awq"))["model.visual.blocks.0.attn.qkv.weight"]
+    assert torch.equal(loaded.model.visual.blocks[0].attn.qkv.weight, stored.half())
 
 
 def test_a_split_inside_a_group_is_exact(load, tmp_path):
@@ -222,8 +239,8 @@ def mixture(tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "rules", "format", "ranks"),
     [
-        ("gptq", {r"\.experts\.": Int(), "": None}, "int4", 4),  # as Qwen publishes it
-        ("awq", None, "int4", 2),
+        ("gptq", {r"\.experts\.": Int(), "": None}, "int4", 2),  # as Qwen publishes it
+        pytest.param("awq", None, "int4", 4, marks=pytest.mark.full),
         ("gptq", {"mlp": Int(4, 32, True, order=2), "": None}, "int4", 2),
         ("compressed-tensors", {r"experts\.3\.": Int(8, 32, True), "": Int()}, "int8", 2),
     ],
@@ -232,3 +249,11 @@ def test_experts(load, host, monkeypatch, mixture, tmp_path, layout, rules, form
     folder = integers.write(layout, mixture, tmp_path / "model", rules)
     monkeypatch.setattr(host.get_tp_group(), "all_reduce", lambda share: share)
     assert_experts_add_up(load, folder, ranks, format)
+
+
+@pytest.mark.full
+def test_flash_nexts_experts(load, tmp_path):
+    writer.write_checkpoint(tmp_path / "nvfp4", mixtures.TINY)
+    rules = {r"\.experts\.": Int(), "": None}
+    folder = integers.write("gptq", tmp_path / "nvfp4", tmp_path / "model", rules)
+    assert_experts_add_up(load, folder, 1, "int4")

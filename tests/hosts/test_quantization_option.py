@@ -77,7 +77,7 @@ def test_the_16_bit_linears_are_never_all_held(load, plain):
     assert sizes[0] < 0.52 * stored
 
 
-@pytest.mark.parametrize("is_stacked", [False, True])
+@pytest.mark.parametrize("is_stacked", [pytest.param(False, marks=pytest.mark.full), True])
 def test_fp8_rounds_experts(load, host, monkeypatch, tmp_path, is_stacked):
     writer.write_checkpoint(tmp_path / "mixture", mixtures.QWEN)
     folder = for_online_fp8(tmp_path / "mixture", tmp_path / "model")
@@ -120,7 +120,7 @@ def test_the_doctor_offers_fp8_where_the_bf16_27b_does_not_fit(bf16_27b):
     assert "With --quantization fp8" in messages(diagnosis, "fault") and not options
 
 
-@pytest.mark.parametrize("cards", ["2x32", "4x16"])
+@pytest.mark.parametrize("cards", [pytest.param("2x32", marks=pytest.mark.full), "4x16"])
 def test_the_bf16_27b_gets_its_context_only_if_fp8_is_asked_for(bf16_27b, cards):
     diagnosis, options = examine(bf16_27b, imagined(cards))
     assert "tokens with --quantization fp8" in messages(diagnosis, "ok")

@@ -110,7 +110,7 @@ def for_online_fp8(source, folder):
     rounded = {}
 
     def dequantize(tensors, config):
-        del config["quantization_config"]
+        config.pop("quantization_config", None)
         tensors.clear()
         tensors |= {name: t.bfloat16() for name, t in oracle.dequantized_state(source).items()}
         for name in [name for name in tensors if re.search(r"(_proj|_qkv|_z)\.weight$", name)]:

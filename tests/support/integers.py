@@ -7,8 +7,9 @@ import torch
 
 from tests.oracles.model import dequantized_state
 from tests.support.checkpoints import altered, with_dequantized
+from tests.support.layouts import B_OR_A, HEAD, TABLE
 
-B_OR_A, HEAD, ROUTERS = r"in_proj_[ab]$", "lm_head", r"(\.|_expert_)gate$"
+ROUTERS = r"(\.|_expert_)gate$"
 
 
 class Int(NamedTuple):
@@ -147,8 +148,11 @@ def write(layout, source, folder, rules=None):
 
     def convert(tensors, config):
         kinds, plain = {}, []
-        tensors.clear()
+        for name in [name for name in tensors if TABLE not in name]:
+            del tensors[name]
         for name, matrix in dequantized_state(source).items():
+            if TABLE in name:
+                continue
             module = name.removesuffix(".weight")
             kind = next(rules[pattern] for pattern in rules if re.search(pattern, module))
             if not (kind and matrix.ndim == 2):
