@@ -133,7 +133,7 @@ def is_ambiguous(thought, answer, calls):
     """The cases that docs/design/replies.md lists, in its order."""
     values = [v for _, each in calls for v in each.values()]
     texts = [json.dumps(v) if not isinstance(v, str) else f"\n{v}\n" for v in values]
-    loose = "|".join(text.replace(CALL, "call") for text in texts)
+    loose = "|".join(text.replace(CALL, "WHOLE") for text in texts)
     opens, closes = (bool(re.search(tag, loose)) for tag in (OPENING, CLOSING))
 
     def has_open_code(text):
@@ -147,7 +147,8 @@ def is_ambiguous(thought, answer, calls):
         or re.search(OPENING, answer if has_open_code(answer) else shown)
         or (has_open_code(answer) and (opens or closes))
         or (opens and closes)
-        or re.search(r"</parameter>\s*<parameter=|\n<parameter=(path|text)>", loose)
+        or re.search(rf"(?:{CLOSING})\s*WHOLE", loose)
+        or re.search(r"</parameter> *\r?\n\s*<parameter=|\n<parameter=(path|text)>", loose)
     )
 
 

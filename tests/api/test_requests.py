@@ -119,6 +119,39 @@ def test_the_model_is_told_of_a_tool_that_cannot_run(server, api, fields):
     assert "do not call them: web_search" in server.prompt(api, **fields)
 
 
+@every_api
+def test_a_strict_tool_whose_schema_makes_no_grammar_is_taken(server, api):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": r"(?=a)\p{L}"}}}
+    function = {"name": "look", "parameters": schema, "strict": True}
+    tool = {
+        "chat": {"type": "function", "function": function},
+        "responses": {"type": "function", **function},
+        "messages": {"name": "look", "input_schema": schema, "strict": True},
+    }[api]
+    assert "(?=a)" in server.prompt(api, tools=[tool])
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        ("messages", {"thinking": {"type": "adaptive", "display": "titles"}}),
+        ("messages", {"thinking": {"type": "enabled", "budget_tokens": 31999}}),
+        ("responses", {"truncation": None, "prompt_cache_options": {"ttl": "12h"}}),
+        ("responses", {"include": ["reasoning.encrypted_content"], "service_tier": "ultrafast"}),
+    ],
+)
+def test_a_setting_for_the_apis_own_vendor_is_taken(server, api, fields):
+    assert "How warm" in server.prompt(api, **fields)
+
+
+@pytest.mark.parametrize("frames", [1, 4])
+def test_a_video_is_seen_unless_it_has_one_frame(server, frames):
+    url = "data:video/jpeg;base64," + ",".join([IMAGE.partition(",")[2]] * frames)
+    content = [{"type": "video_url", "video_url": {"url": url}}]
+    prompt = server.prompt("chat", messages=[{"role": "user", "content": content}])
+    assert ("A video was left out" if frames == 1 else "<|video_pad|>") in prompt
+
+
 def test_a_conversation_needs_no_question(server):
     system = {"role": "system", "content": "RULES"}
     asked = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}

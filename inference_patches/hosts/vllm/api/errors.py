@@ -15,6 +15,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import VLLMValidationError
 
 from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.log import logger
 
 _LONGEST = 400
 _TAGS = ("type", "role")  # the fields that choose a branch of a union
@@ -95,6 +96,7 @@ async def _refusing(request: Request, error: Exception) -> Response:
     field, message = _described(error, body)
     if not isinstance(error, ContextExceeded):
         return response(request.url.path, 400, message, field)
+    logger.info("Refused: %s", message)
     code = "context_length_exceeded"
     if request.headers.get("originator", "").startswith("codex") and (body or {}).get("stream"):
         # Codex looks for the code in the stream alone, where OpenAI puts it.

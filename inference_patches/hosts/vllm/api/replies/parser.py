@@ -2,9 +2,11 @@
 
 import contextvars
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
+import xgrammar
 from vllm.entrypoints.generate.base.protocol import (
     DeltaFunctionCall,
     DeltaMessage,
@@ -38,6 +40,15 @@ def _tools(request: Any) -> Tools:
     return functools.cache(lambda name: Parameters(schemas[name]) if name in schemas else None)
 
 
+@functools.lru_cache(maxsize=256)
+def _has_a_grammar(schema: str) -> bool:
+    try:
+        xgrammar.Grammar.from_json_schema(schema)
+    except RuntimeError:
+        return False
+    return True
+
+
 class ReplyParser(DelegatingParser):
     """vLLM's own parsers still make the grammars of forced calls and strict tools."""
 
@@ -52,6 +63,14 @@ class ReplyParser(DelegatingParser):
     def set_prompt_token_ids(self, prompt_token_ids: Sequence[int]) -> None:
         super().set_prompt_token_ids(prompt_token_ids)
         self._prompt = prompt_token_ids
+
+    def adjust_request(self, request: Any) -> Any:
+        """A strict tool whose schema makes no grammar would be refused on every turn."""
+        for entry in request.tools or ():
+            for tool in getattr(entry, "tools", [entry]):  # of a namespace
+                if getattr(function := getattr(tool, "function", tool), "strict", False):
+                    function.strict = _has_a_grammar(json.dumps(function.parameters or {}))
+        return super().adjust_request(request)
 
     def _rules(self, request: Any) -> reader.Rules:
         may_call = self.tool_parser and request.tools and request.tool_choice != "none"

@@ -96,11 +96,13 @@ async def _load(item: _Item, tracker: Any, connector: Any) -> None:
             if isinstance(sides, tuple) and max(sides) > _WIDEST * min(sides):
                 item.leave_out(f"it is over {_WIDEST} times as long as it is wide")
         elif item.modality == "video":
-            await connector.fetch_video_async(
+            frames, _ = await connector.fetch_video_async(
                 item.source,
                 video_processor=tracker.video_processor_name,
                 video_io_defaults=tracker.video_io_defaults,
             )
+            if len(frames) < 2:  # which share a token
+                item.leave_out("it has only one frame")
         else:
             await connector.fetch_audio_async(item.source)
     except fetching.PrivateAddress:

@@ -111,9 +111,10 @@ def _tools(body: Node) -> tuple[set[str], list[str]]:
     return {tool.require("name", str) for tool in kept}, gone
 
 
-def _fit_the_thinking_budget(body: Node) -> None:
-    """With interleaved thinking it spans several replies, and `max_tokens` may have been cut."""
+def _fit_the_thinking(body: Node) -> None:
+    """An interleaved thought's budget spans several replies, and `max_tokens` may have been cut."""
     thinking, most = body.get("thinking", dict) or {}, body.value.get("max_tokens")
+    thinking.pop("display", None)  # vLLM ignores it, but refuses its newer values
     budget = thinking.get("budget_tokens")
     if isinstance(budget, int) and isinstance(most, int) and budget >= max(most, _LEAST_BUDGET):
         body.value["thinking"] = {"type": "adaptive"}
@@ -126,4 +127,4 @@ def normalize(body: Node) -> None:
             message.value["content"] = _blocks(message, tool_names)
     note = [_text("\n\n" + notes.missing_tools(missing))] if missing else []
     body.value["system"] = _as_instructions(_content(body, "system")) + note
-    _fit_the_thinking_budget(body)
+    _fit_the_thinking(body)

@@ -10,6 +10,7 @@ Item = dict[str, Any]
 _TAKEN_AS_THEY_ARE = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _WITH_TOOLS = ("tool_search_output", "additional_tools")
+_OPENAIS_OWN = ("service_tier", "prompt_cache_options")
 _LOGPROBS = "message.output_text.logprobs"  # all else that `include` names comes from hosted tools
 
 
@@ -129,4 +130,5 @@ def normalize(body: Node) -> None:
         body.value["instructions"] = "\n\n".join(filter(None, texts))
     body.value["tool_choice"] = _tool_choice(body, missing)
     body.value["include"] = [name for name in body.get("include", list) or () if name == _LOGPROBS]
-    body.value.pop("service_tier", None)  # there is one
+    for name in (*_OPENAIS_OWN, *(name for name, value in body.value.items() if value is None)):
+        body.value.pop(name, None)
