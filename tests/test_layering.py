@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,12 @@ def test_vllms_attributes_change_only_through_the_patch_helper():
         for node in nodes:
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 assert getattr(node.value, "id", None) not in vllms, (file, node.lineno)
+
+
+def test_a_module_that_patches_vllm_says_what_would_let_that_go():
+    for file in PLUGIN.glob("**/*.py"):
+        if re.search(r"patching\.(wrap|replace)", text := file.read_text()):
+            assert re.search(r"\b([Uu]ntil|go(es)? once)\b", text), file
 
 
 def test_every_part_has_a_layer():

@@ -19,7 +19,6 @@ from inference_patches.runtime.ranks import peer_channel
 
 _FLAG_OFF = "its flag is off"
 FOREIGN_LAYERS = "its layers are not Qwen3.5's"
-VLLM_EXPERTS = "its experts are vLLM's"
 DRAFT_FORMAT = "fp8"  # to which a draft's 16-bit linears are rounded. The model checks each draft.
 
 
@@ -88,8 +87,8 @@ class Plan:
             return False
         if self.decoder.is_ours:
             return bool(re.search(r"\blayers\.\d|(^|\.)(fc|lm_head)$", layer))
-        if shared := re.match(r"(.*)\.shared_expert\.", layer):
-            return self.has_experts and self.experts(shared[1]).is_ours
+        if ".shared_expert." in layer:
+            return self.has_experts
         if self.model.text.has_hyper_connections and self.engine.flags.in_fp16:
             return bool(re.search(r"\.(linear|self)_attn\.|(^|\.)lm_head$", layer))
         return self.packs_beside_qkv(layer)
@@ -100,9 +99,7 @@ class Plan:
             return _choose(format, None if self._adopts(layer) else "not quantised")
         if not self.engine.flags.linear:
             return Route("host", _FLAG_OFF)
-        if isinstance(scheme, Scheme):
-            return Route(scheme.format)
-        return Route("host", "its own format" if self.model.layout.declaration.foreign else scheme)
+        return Route(scheme.format) if isinstance(scheme, Scheme) else Route("host", scheme)
 
     def attention(self, heads: Heads) -> Route:
         engine, backend = self.engine, self.engine.attention_backend
@@ -164,7 +161,7 @@ class Plan:
             self._recurrence_refusal() if flags.attention else _FLAG_OFF,
             "reference" if self.engine.cards is Cards.NONE else "host",
         )
-        keeps_order = self.decoder.is_ours or (flags.decoder and self._has_our_experts)
+        keeps_order = self.decoder.is_ours or (flags.decoder and self.has_experts)
         if projection.reason:
             path = GdnPath.APART
         elif flags.fused_decode and keeps_order and not (norm.reason or recurrence.reason):
@@ -181,12 +178,9 @@ class Plan:
             f"it needs {envs.QUANT_LINEAR.name} and {envs.ATTENTION.name}": not flags.decoder,
             "LoRA is on": engine.has_lora,
             "weights are offloaded": engine.offloads_weights,
-            "the checkpoint's format is not ours": model.layout.declaration.foreign,
         }
         if reason := contracts.first(variants) or contracts.of_decoder_layer(model, engine):
             return reason
-        if model.text.has_gdn_experts and not self._has_only_our_experts:
-            return VLLM_EXPERTS
         if reason := self._row_refusal() or self._recurrence_refusal() or self._norm_refusal():
             return reason
         if not self.attention(model.heads(engine)).is_ours:
@@ -225,22 +219,8 @@ class Plan:
 
     @property
     def has_experts(self) -> bool:
-        """Whether it has blocks of experts for which `experts` decides."""
+        """Whether it has blocks of experts on our kernels."""
         return self.model.text.has_gdn_experts and self.engine.flags.linear
-
-    def _blocks_of_experts(self) -> list[str]:
-        blocks = [
-            f"model.layers.{number}.mlp" for number in range(len(self.model.text.layer_types))
-        ]
-        return blocks + ["mtp.layers.0.mlp"] * str(self.engine.speculation).endswith("mtp")
-
-    @cached_property
-    def _has_our_experts(self) -> bool:
-        return self.has_experts and any(self.experts(b).is_ours for b in self._blocks_of_experts())
-
-    @cached_property
-    def _has_only_our_experts(self) -> bool:
-        return self.has_experts and all(self.experts(b).is_ours for b in self._blocks_of_experts())
 
     def experts_scheme(self, block: str) -> Declared:
         return self.model.layout.stack_scheme(f"{block}.experts", "gate_proj") or UNQUANTIZED
@@ -303,17 +283,11 @@ class Plan:
             return None
         if self.hyper_connections.reason or contracts.of_summing_hyper_connections(model, engine):
             return None
-        return (
-            Route("peer memory, with the hyper-connection") if self._has_only_our_experts else None
-        )
+        return Route("peer memory, with the hyper-connection") if self.has_experts else None
 
     @property
     def uses_peer_memory(self) -> bool:
         if self.engine.ranks == 1 or self._peer_refusal():
             return False
-        return (
-            self.replaces_small_collectives
-            or self._has_our_experts
-            or (self.decoder.is_ours and self.all_reduce.is_ours)
-            or (self.has_hyper_connections and not self.hyper_connections.reason)
-        )
+        is_sharded = self.has_hyper_connections and not self.hyper_connections.reason
+        return self.replaces_small_collectives or is_sharded

@@ -17,7 +17,7 @@ _ORDER = (
 )
 # Stored matrices that are no linear of their own in vLLM's model.
 _PARTS = re.compile(r"\.experts\b|block_inject_weight$|\.ple\.value_proj$")
-_ROUTER = re.compile(r"(.*\.mlp)\.(shared_expert_)?gate")
+_ROUTER = re.compile(r".*\.mlp\.(shared_expert_)?gate")
 
 
 def count(taken: Iterable[Taken], plan: Plan) -> Table:
@@ -51,9 +51,8 @@ def of_decoder_layer(plan: Plan) -> dict[str, Route]:
 
 
 def of_experts(plan: Plan, block: str) -> dict[str, Route]:
-    if (route := plan.experts(block)).is_ours and plan.engine.ranks > 1:
-        return {"experts": route, "experts' sum": plan.peer_memory}
-    return {"experts": route}
+    sums = {"experts' sum": plan.peer_memory} if plan.engine.ranks > 1 else {}
+    return {"experts": plan.experts(block)} | sums
 
 
 def _joins_qkv(plan: Plan, layer: str) -> bool:
@@ -68,8 +67,7 @@ def _joins_qkv(plan: Plan, layer: str) -> bool:
 
 def _linears(plan: Plan, layers: list[str]) -> Iterator[Route]:
     for layer in layers:
-        router = _ROUTER.fullmatch(layer) if plan.has_experts else None
-        is_our_router = router and plan.experts(router[1]).is_ours
+        is_our_router = plan.has_experts and _ROUTER.fullmatch(layer)
         if _PARTS.search(layer) or is_our_router or _joins_qkv(plan, layer):
             continue
         yield plan.linear(layer, plan.model.layout.layer_scheme(layer))

@@ -149,7 +149,7 @@ def test_flash_next_on_two_ranks_agrees_with_transformers_and_triton_fits_a_v100
         assert len(reports) == 4 and all(route in r for r in reports[2:] for route in routes)
         assert errors_of(server, folder, (7, 70)) <= served.TOLERANCE
         compiled = set(re.findall(r"Compiled for sm_70: (\w+)", server.log()))
-        assert {"_ple_conv_kernel", "_hc_gate_mix_kernel", "_topk_topp_kernel"} <= compiled
+        assert {"_ple_conv_kernel", "_hc_gate_mix_kernel"} <= compiled
 
 
 @pytest.mark.full

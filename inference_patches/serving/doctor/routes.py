@@ -1,6 +1,5 @@
 """The routes that the server will take, from its plan."""
 
-import functools
 import re
 from collections import Counter
 
@@ -11,7 +10,7 @@ from inference_patches.checkpoints.selection import Selection
 from inference_patches.plan import Plan, refusals, table
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 
-_OF_EXPERTS = re.compile(r"(.*\.mlp)\.(experts\b.*|(shared_expert_)?gate)")
+_OF_EXPERTS = re.compile(r".*\.mlp\.(experts\b.*|(shared_expert_)?gate)")
 
 
 def _kind(layer: str) -> str:
@@ -22,13 +21,13 @@ def _kind(layer: str) -> str:
 
 def _layers(plan: Plan) -> list[dict[str, object]]:
     """The stored linears, counted by kind."""
-    layout, experts = plan.model.layout, functools.cache(plan.experts)
+    layout = plan.model.layout
 
     def runner(layer: str, module: str) -> str | None:
         if names.is_draft(layer):
             return "loaded only for MTP"
-        if plan.has_experts and (block := _OF_EXPERTS.fullmatch(layer)):
-            return "Volta experts" if experts(block[1]).is_ours else None
+        if plan.has_experts and _OF_EXPERTS.fullmatch(layer):
+            return "Volta experts"
         if plan.has_hyper_connections and "hyper_connection" in layer:
             return "hyper-connection" if plan.hyper_connections.is_ours else None
         parent, _, leaf = layer.rpartition(".")

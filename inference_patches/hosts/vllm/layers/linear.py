@@ -99,7 +99,7 @@ def is_unquantized(layer: Any) -> bool:
 def _scheme(layer: Any) -> Declared | None:
     if is_packed(layer) or is_unquantized(layer):
         return getattr(layer.quant_method, "scheme", None)
-    return getattr(layer, "packing_refusal", "its own format")
+    return "its own format"
 
 
 def is_linear(module: Any) -> bool:

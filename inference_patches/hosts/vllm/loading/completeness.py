@@ -1,4 +1,4 @@
-"""Stops a quantised model whose tensors and parameters do not pair up. vLLM lets those pass."""
+"""Stops a quantised model with a parameter that no tensor fills. Until vLLM does so too."""
 
 import logging
 import re
@@ -13,15 +13,6 @@ from inference_patches.hosts.vllm.loading.quantization import PackedConfig
 
 # Scales of activations and of the KV cache are optional, and our methods check their own parts.
 _OPTIONAL = ("_scale", "_zero_point")
-
-
-def _refuse_unused_tensor(record: logging.LogRecord) -> bool:
-    if skipped := re.match(r"Parameter (\S+) not found in params_dict", record.getMessage()):
-        raise CheckpointError(
-            f"The checkpoint holds {skipped[1]}, for which the model has no place. Check that "
-            "config.json and the weights belong together."
-        )
-    return True
 
 
 def _is_no_conversion_of_ours(record: logging.LogRecord) -> bool:
@@ -53,11 +44,8 @@ def install() -> None:
                 )
             return loaded
 
-        vllm_logger = logging.getLogger(type(model).__module__)
-        vllm_logger.addFilter(_refuse_unused_tensor)
         model.load_weights = checking
         try:
             load_weights(loader, model, model_config)
         finally:
             del model.load_weights
-            vllm_logger.removeFilter(_refuse_unused_tensor)

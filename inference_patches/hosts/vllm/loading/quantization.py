@@ -65,8 +65,7 @@ class PackedConfig:
         if scheme is None:
             refuse_codes(layer, prefix)
             return None if is_head else UnquantizedLinearMethod()
-        layer.packing_refusal = scheme
-        return stock.get_quant_method(layer, prefix)
+        raise declaration.no_kernel(f"{prefix} is {scheme}")
 
 
 class PackedTensorsConfig(PackedConfig, compressed_tensors.CompressedTensorsConfig):

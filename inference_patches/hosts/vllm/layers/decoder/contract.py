@@ -14,7 +14,7 @@ from inference_patches.hosts.vllm.layers.decoder.mixers import rotary_layer
 from inference_patches.hosts.vllm.layers.experts import block as experts
 from inference_patches.hosts.vllm.layers.linear import is_linear, is_packed, is_unquantized
 from inference_patches.ops import rotary
-from inference_patches.plan.routes import FOREIGN_LAYERS, VLLM_EXPERTS
+from inference_patches.plan.routes import FOREIGN_LAYERS
 
 
 def layers_of(module: Any) -> list[Any]:
@@ -46,7 +46,7 @@ def attention_refusal(block: Any) -> str | None:
 
 def _refusals(layer: Any) -> Iterator[str | None]:
     if type(layer.mlp) is not qwen3_next.Qwen3NextMLP and not experts.is_ours(layer.mlp):
-        yield VLLM_EXPERTS
+        yield "its MLP is not Qwen3.5's"
     if layer.layer_scale:
         yield "it scales its blocks' outputs"
     if not (is_gemmas(layer.input_layernorm) and is_gemmas(layer.post_attention_layernorm)):

@@ -12,25 +12,10 @@ from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.layers import linear
 from inference_patches.hosts.vllm.layers.experts.stacks import ExpertStacks
 from inference_patches.hosts.vllm.planning import plan_of
-from inference_patches.hosts.vllm.platform import peer_guard
-from inference_patches.ops import all_reduce, library, moe, moe_block
+from inference_patches.ops import moe, moe_block
 from inference_patches.plan import Plan, table
 
 _Block = qwen3_next.Qwen3NextSparseMoeBlock
-
-
-def _join(share: torch.Tensor) -> torch.Tensor:
-    if (channel := peer_guard.channel_to_sum(share)) is None:
-        total: torch.Tensor = get_tp_group().all_reduce(share)
-        return total
-    total = share.new_empty(share.shape)
-    all_reduce.reduce_into(total, share, channel)
-    return total
-
-
-_join_op = library.define(
-    "vllm_join_experts(Tensor share) -> Tensor", _join, library.allocate_like_first
-)
 
 
 def is_ours(module: Any) -> bool:
@@ -62,12 +47,11 @@ def _finish(block: Any, plan: Plan) -> None:
 def route(model: torch.nn.Module, plan: Plan) -> None:
     """Once the weights are loaded."""
     for block in [module for module in model.modules() if isinstance(module, _Block)]:
-        if is_ours(block):
-            _finish(block, plan)
+        _finish(block, plan)
         block.routes_taken = table.of_experts(plan, block.block_name)
 
 
-def _run(block: Any, x: torch.Tensor) -> torch.Tensor:
+def _run(block: Any, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
     stacks, shared = block.experts, block.shared_expert
     weights = moe_block.Block(
         linear.packed_weight(stacks.router),
@@ -77,32 +61,24 @@ def _run(block: Any, x: torch.Tensor) -> torch.Tensor:
         block.choices,
         block.renormalizes,
     )
-    share = moe_block.run(x, weights, block.fused)
-    total: torch.Tensor = _join_op(share) if block.reduce_results else share
+    share = moe_block.run(hidden_states, weights, block.fused)
+    total: torch.Tensor = get_tp_group().all_reduce(share) if block.reduce_results else share
     return total
 
 
 def _build(build: Any, block: Any, vllm_config: Any, prefix: str = "", **options: Any) -> None:
     plan = plan_of(vllm_config)
     text = plan.model.text
-    if plan.experts(prefix).is_ours:
-        sizes = text.num_experts, text.hidden_size, text.moe_intermediate_size
-        stacks = ExpertStacks(plan.model.layout, f"{prefix}.experts", *sizes)
-        with patching.replaced(qwen3_next, "FusedMoEFactory", lambda *_, **__: stacks, __name__):
-            build(block, vllm_config, prefix, **options)
-    else:
+    plan.experts(prefix)  # which raises if they are outside the contract
+    sizes = text.num_experts, text.hidden_size, text.moe_intermediate_size
+    stacks = ExpertStacks(plan.model.layout, f"{prefix}.experts", *sizes)
+    with patching.replaced(qwen3_next, "FusedMoEFactory", lambda *_, **__: stacks, __name__):
         build(block, vllm_config, prefix, **options)
     block.block_name, block.choices = prefix, text.num_experts_per_tok
     block.renormalizes = text.settings.get("norm_topk_prob", True)
 
 
-def _forward(forward: Any, block: Any, hidden_states: torch.Tensor, **options: Any) -> Any:
-    if is_ours(block):
-        return _run(block, hidden_states)
-    return forward(block, hidden_states, **options)
-
-
 def install() -> None:
-    """The block is in no registry, and Flash-Next subclasses it."""
+    """Until the block is in a registry that also reaches Flash-Next's subclass."""
     patching.wrap(_Block, "__init__")(_build)
-    patching.wrap(_Block, "forward")(_forward)
+    patching.replace(_Block, "forward", _run, __name__)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
@@ -14,7 +13,6 @@ from inference_patches.formats import act_order, packed, stored_linear
 from inference_patches.formats.schemes import ACTIVATION_SCALES, UNQUANTIZED, Scheme
 from inference_patches.ops import moe
 
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # by vLLM 0.19's names
 _STACKS = {"gate_proj": "w13", "up_proj": "w13", "down_proj": "w2"}
 
 
@@ -54,15 +52,7 @@ class ExpertStacks(torch.nn.Module):
         return self.layout.scheme_within(module, shared) if self.layout.holds(module) else shared
 
     def _add(self, stack: str, part: str, data: torch.Tensor) -> None:
-        def load(
-            _: Any, tensor: torch.Tensor, name: str, shard_id: str, expert_id: int, **__: Any
-        ) -> bool:
-            self._load(expert_id, _PROJECTIONS[shard_id], part, tensor)
-            return True
-
-        parameter: Any = torch.nn.Parameter(data, requires_grad=False)
-        parameter.weight_loader = load
-        self.register_parameter(f"{stack}_{part}", parameter)
+        self.register_parameter(f"{stack}_{part}", torch.nn.Parameter(data, requires_grad=False))
 
     def _load(self, expert: int, projection: str, name: str, tensor: torch.Tensor) -> None:
         if name in ACTIVATION_SCALES:
