@@ -43,6 +43,10 @@ class ReferencePlatform(VoltaPlatform):
         return cls.cards
 
     @classmethod
+    def set_device(cls, device: Any) -> None:
+        """There is none to choose."""
+
+    @classmethod
     def current_device(cls) -> str:
         return "cpu"
 
