@@ -45,7 +45,11 @@ void gdn_projection(const py::capsule& x_capsule, const std::optional<NormCapsul
   const Device& device = Device::at(
       Tensor::common_device(norm.with(ba.with(qkvz.with({&x, &qkv, &z, &b, &a, cleared.get()})))));
 
-  std::string kernel = "gdn_projection_" + qkvz.format().name + "_" + ba.format().name;
+  const bool has_own_kernel = ba.format().id == Format::fp16 || ba.decoder() == qkvz.decoder();
+  const auto decoder = [&](const Weight& weight) {
+    return has_own_kernel ? weight.decoder() : weight.format().name;
+  };
+  std::string kernel = "gdn_projection_" + decoder(qkvz) + "_" + decoder(ba);
   GdnProjectionArgs args{
       split(qkvz, qkv, z), split(ba, b, a), {}, ba.row_groups(), 0, tokens, x.data(),
       norm.fields(),       cleared.data()};

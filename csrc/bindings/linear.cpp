@@ -23,7 +23,7 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
   if (tokens == 1 && !is_invariant) {
     const std::string variant =
         weight.gemv_variant(bool(norm)) + std::string(swiglu ? "_swiglu" : "");
-    std::string kernel = "linear_gemv_" + weight.format().name + variant;
+    std::string kernel = "linear_gemv_" + weight.decoder() + variant;
     const int threads = weight.gemv_threads();
     const int blocks =
         weight.gemv_blocks(device.resident_blocks(kernel, threads), bool(norm), parts);
@@ -35,7 +35,7 @@ void linear(const py::capsule& x_capsule, const std::optional<NormCapsules>& nor
   }
   const MmaLaunch launch = MmaLaunch::of_linear(device, weight, tokens, is_invariant);
   // Tokens vary fastest, so the blocks that share weights run together and meet in L2.
-  device.launch("linear" + launch.suffix() + "_" + weight.format().name,
+  device.launch("linear" + launch.suffix() + "_" + weight.decoder(),
                 {ceil_div(tokens, launch.tokens), launch.row_blocks(weight.rows())}, launch.block(),
                 stream, MmaArgs{weight.packed(), x.data(), out.data(), tokens, swiglu});
 }
@@ -49,7 +49,7 @@ void dequantize(const WeightCapsules& weight_capsules, int columns,
   const Device& device = Device::at(Tensor::common_device(weight.with({&workspace})));
 
   const PackedWeight packed = weight.packed();
-  device.launch("linear_dequantize_" + weight.format().name,
+  device.launch("linear_dequantize_" + weight.decoder(),
                 {ceil_div(int64_t{2} * weight.row_groups() * packed.groups, kDequantizeThreads)},
                 kDequantizeThreads, stream, DequantizeArgs{packed, workspace.data()});
 }

@@ -137,7 +137,7 @@ void by_pairs(const py::capsule& x_capsule, const WeightCapsules& gate_up_capsul
   }
   const Device& device = Device::at(Tensor::common_device(tensors));
 
-  const std::string kernel = (fused ? "moe_fused_" : "moe_gate_up_") + gate_up.format().name;
+  const std::string kernel = (fused ? "moe_fused_" : "moe_gate_up_") + gate_up.decoder();
   const int row_groups = inner.size(1) / kRowGroupSize;
   const int blocks = std::clamp<int64_t>(device.resident_blocks(kernel, block) / rows,
                                          ceil_div(row_groups, kGemvMaxRowGroups / 2), row_groups);
@@ -148,7 +148,7 @@ void by_pairs(const py::capsule& x_capsule, const WeightCapsules& gate_up_capsul
   } else {
     device.launch(kernel, {blocks, rows}, block, stream, first);
   }
-  device.launch("moe_down_" + down.format().name, {hidden / kRowGroupSize, tokens}, kDownThreads,
+  device.launch("moe_down_" + down.decoder(), {hidden / kRowGroupSize, tokens}, kDownThreads,
                 stream, second);
 }
 
@@ -165,7 +165,7 @@ void grouped(const py::capsule& x_capsule, const WeightCapsules& weight_capsules
   const StackedWeight stack = weight.stacked(experts, swiglu ? 2 * out.size(1) : out.size(1));
   const MmaLaunch launch = MmaLaunch::of_experts(stack.first, kGroupedTokens, kGroupedWarps);
   Device::at(Tensor::common_device(weight.with({&x, &starts, places.get(), &out})))
-      .launch("moe_grouped_" + weight.format().name, {launch.row_blocks(stack.first.rows), experts},
+      .launch("moe_grouped_" + weight.decoder(), {launch.row_blocks(stack.first.rows), experts},
               launch.block(), stream,
               GroupedArgs{stack, x.data(), static_cast<const int*>(starts.data()),
                           static_cast<const long long*>(places.data()), out.data(), rows, swiglu});

@@ -26,3 +26,13 @@ __device__ __forceinline__ unsigned scale_index(const PackedWeight& weight, unsi
                                                 unsigned group) {
   return row_group * weight.scale_groups + (group >> weight.scale_shift);
 }
+
+template <class RowGroup>
+__device__ __forceinline__ void load_if(bool is_wanted, RowGroup& into, const PackedWeight& weight,
+                                        int row_group, int group) {
+  if constexpr (RowGroup::kScaling == Scaling::kSumsByRow) {
+    into.load(weight, row_group, group, is_wanted);
+  } else if (is_wanted) {
+    into.load(weight, row_group, group);
+  }
+}

@@ -15,6 +15,10 @@
   ROW(fp16, Fp16RowGroup, 16, 0, 0, 0) \
   FOR_EACH_QUANTIZED_FORMAT(ROW)
 
+// Faster decoders for some weights of a format, with the same bits. Weight::decoder() picks them.
+#define FOR_EACH_SPECIAL_CASE(ROW) ROW(int4_plain, PlainInt4RowGroup, 4)
+#define FOR_EACH_DECODER(ROW) FOR_EACH_FORMAT(ROW) FOR_EACH_SPECIAL_CASE(ROW)
+
 #define FORMAT_NAME(name, ...) name,
 enum class Format { FOR_EACH_FORMAT(FORMAT_NAME) };
 #undef FORMAT_NAME

@@ -9,11 +9,14 @@
 #include "common/half_pairs.cuh"
 #include "common/ptx.cuh"
 
-template <int kBits>
+// kIsPlain is the commonest kind, which has kernels of its own: it is symmetric, K is whole steps
+// of the tensor cores, and a step has one scale a row.
+template <int kBits, bool kIsPlain = false>
 struct IntegerRowGroup {
   static constexpr int kCodeBits = kBits;
   static constexpr Scaling kScaling = Scaling::kSumsByRow;
   static constexpr int kGemvBlocks = kBits == 4 ? 3 : 2, kNormedGemvBlocks = kGemvBlocks;
+  static constexpr bool kHasOneScaleAStep = kIsPlain;
   static constexpr float kUndo = 0x1p42f, kScaledUndo = 1.0f;
   static constexpr unsigned kMask = (1 << kBits) - 1;
   static constexpr int kSlots = 16 / kBits;  // pairs in a word
@@ -22,28 +25,36 @@ struct IntegerRowGroup {
   uint2 scales;                      // FP16, one for each row
   unsigned stored_zeros, symmetric;  // joined at their use, since that waits for the load
 
-  __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
-    const uint4* codes = static_cast<const uint4*>(weight.codes);
+  // With the indices under `is_wanted`, ptxas would branch. Loads in a branch share a scoreboard
+  // with those of x, so a warp that waits for x would wait for the next step's weights too.
+  __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group,
+                                       bool is_wanted = true) {
+    unsigned unit_at[kBits / 2];
 #pragma unroll
     for (int i = 0; i < kBits / 2; ++i) {
-      units[i] = stream_early(codes + unit_index(weight, row_group * (kBits / 2) + i, group));
+      unit_at[i] = kept(unit_index(weight, row_group * (kBits / 2) + i, group));
     }
-    const unsigned at = scale_index(weight, row_group, group);
-    scales = stream_early(static_cast<const uint2*>(weight.group_scales) + at);
-    // With a branch in place of the mask, ptxas puts all these loads behind the arithmetic.
+    const unsigned scale_at = kept(scale_index(weight, row_group, group));
+    const unsigned zero_at = kIsPlain ? 0 : kept(scale_at & ~weight.symmetric);
+    if (!is_wanted) return;
+#pragma unroll
+    for (int i = 0; i < kBits / 2; ++i) {
+      units[i] = stream_early(static_cast<const uint4*>(weight.codes) + unit_at[i]);
+    }
+    scales = stream_early(static_cast<const uint2*>(weight.group_scales) + scale_at);
+    if constexpr (kIsPlain) return;
     symmetric = weight.symmetric;
     if constexpr (kBits == 4) {
-      stored_zeros =
-          load_early(static_cast<const unsigned short*>(weight.zeros) + (at & ~symmetric));
+      stored_zeros = load_early(static_cast<const unsigned short*>(weight.zeros) + zero_at);
     } else {
-      stored_zeros = load_early(static_cast<const unsigned*>(weight.zeros) + (at & ~symmetric));
+      stored_zeros = load_early(static_cast<const unsigned*>(weight.zeros) + zero_at);
     }
   }
 
   // Row r's from bit r * kBits on.
   __device__ __forceinline__ unsigned zeros() const {
     constexpr unsigned kMiddleCodes = kBits == 4 ? 0x8888 : 0x80808080;
-    return (stored_zeros & ~symmetric) | (kMiddleCodes & symmetric);
+    return kIsPlain ? kMiddleCodes : (stored_zeros & ~symmetric) | (kMiddleCodes & symmetric);
   }
 
   // The word that holds a row's pair i, in slot i % kSlots.
@@ -76,11 +87,14 @@ struct IntegerRowGroup {
         return masked_or(bits, kMask * kBothHalves << place, place ? k64 : k1024);
       };
       codes = biased(word(row, i), slot * kBits);
-      zero_points = biased(zeros() * kBothHalves, row * kBits);
+      zero_points = kIsPlain ? (place ? k64 : k1024) | 8 * kBothHalves << place
+                             : biased(zeros() * kBothHalves, row * kBits);
     }
     return as_word(__hsub2(as_half2(codes), as_half2(zero_points)));
   }
 };
+
+using PlainInt4RowGroup = IntegerRowGroup<4, true>;
 
 // A group of x for the FP32 cores. Masked and left where it is, a code is a subnormal FP32 number,
 // which costs an FMA nothing. So x takes the power of two of each code's place, once, and no weight
@@ -99,12 +113,12 @@ class IntegerDot {
   }
 
   // Times kUndo and the row scale, this is a row's product.
-  __device__ __forceinline__ float operator()(const IntegerRowGroup<kBits>& weights,
-                                              int row) const {
+  template <class RowGroup>
+  __device__ __forceinline__ float operator()(const RowGroup& weights, int row) const {
     float sum = __uint_as_float(weights.zero(row)) * -sum_;
 #pragma unroll
     for (int k = 0; k < kGroupSize; ++k) {
-      const unsigned mask = IntegerRowGroup<kBits>::kMask << place(k) - shift(k);
+      const unsigned mask = RowGroup::kMask << place(k) - shift(k);
       sum = fmaf(__uint_as_float(weights.word(row, k / 2) >> shift(k) & mask), lifted_[k], sum);
     }
     return sum * weights.group_scale(row);

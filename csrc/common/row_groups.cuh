@@ -135,8 +135,8 @@ class Dot {
   float2 x_[HalfGroup::kPairs];
 };
 
-template <int kBits>
-struct Dot<IntegerRowGroup<kBits>> : IntegerDot<kBits> {
+template <int kBits, bool kIsPlain>
+struct Dot<IntegerRowGroup<kBits, kIsPlain>> : IntegerDot<kBits> {
   using IntegerDot<kBits>::IntegerDot;
 };
 

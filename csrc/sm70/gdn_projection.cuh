@@ -88,5 +88,6 @@ constexpr int kNormedBlocks = Ba::kCodeBits == 8 ? 2 : Qkvz::kNormedGemvBlocks;
 #define WITH_FP16(format, RowGroup, ...) KERNELS(format##_fp16, RowGroup, Fp16RowGroup)
 #define WITH_ITSELF(format, RowGroup, ...) KERNELS(format##_##format, RowGroup, RowGroup)
 
-FOR_EACH_FORMAT(WITH_FP16)
+FOR_EACH_DECODER(WITH_FP16)
 FOR_EACH_QUANTIZED_FORMAT(WITH_ITSELF)
+FOR_EACH_SPECIAL_CASE(WITH_ITSELF)

@@ -67,4 +67,4 @@ __device__ __forceinline__ void batch(const MmaArgs& args) {
   MMA_KERNEL(format, RowGroup, 32)                                                 \
   DEQUANTIZE_KERNEL(format, RowGroup)
 
-FOR_EACH_FORMAT(KERNELS)
+FOR_EACH_DECODER(KERNELS)

@@ -55,4 +55,4 @@ constexpr int kGateUpBlocks = RowGroup::kCodeBits == 4 ? 3 : 2;  // of an SM
     grouped<RowGroup>(args);                                                                      \
   }
 
-FOR_EACH_FORMAT(KERNELS)
+FOR_EACH_DECODER(KERNELS)

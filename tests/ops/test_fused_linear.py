@@ -23,7 +23,7 @@ from tests.support.tensors import (
     slow_to_emulate,
 )
 
-QUANTIZED = ["fp8", "fp8_block", "nvfp4", "int4 g32 zeros", "int8 g64"]
+QUANTIZED = ["fp8", "fp8_block", "nvfp4", "int4 g32 zeros", "int4 g128", "int8 g64"]
 FORMATS = pytest.mark.parametrize("format", [*QUANTIZED, "fp16"])
 
 

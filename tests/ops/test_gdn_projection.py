@@ -16,10 +16,10 @@ from tests.support.tensors import (
 )
 
 # Hidden size, and the widths of qkv, z and b.
-SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (48, 50, 50, 48)]
-QUANTIZED = ["fp8", "fp8_block", "nvfp4", "int4 g32 zeros", "int8 g64"]
+SHAPES = [(5120, 2560, 1536, 12), (2560, 640, 384, 3), (6144, 130, 67, 1), (64, 50, 50, 48)]
+QUANTIZED = ["fp8", "fp8_block", "nvfp4", "int4 g32 zeros", "int4 g128", "int8 g64"]
 FORMATS = [(qkvz, ba) for qkvz in QUANTIZED for ba in ("fp16", qkvz)]
-FORMATS.append(("fp16", "fp16"))
+FORMATS += [("fp16", "fp16"), ("int4 g128", "int4 g32 zeros")]
 
 
 def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
@@ -43,7 +43,7 @@ def random_layer(hidden, qkv, z, heads, device, formats=("fp8", "fp16")):
         for formats in FORMATS[1:]
     ],
 )
-@slow_to_emulate(lambda shape, tokens: shape == SHAPES[0] or (shape[0] > 48 and tokens > 1))
+@slow_to_emulate(lambda shape, tokens: shape == SHAPES[0] or (shape[0] > 64 and tokens > 1))
 def test_keeps_the_bits_of_two_linears_and_agrees_with_fp64(device, shape, tokens, formats):
     hidden, *widths = (*shape, shape[3], shape[2])
     stored = random_layer(*shape, device, formats)

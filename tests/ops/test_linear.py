@@ -18,7 +18,7 @@ from tests.support.tensors import (
     slow_to_emulate,
 )
 
-FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16", "int4 g32 zeros", "int8 g64"]
+FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16", "int4 g32 zeros", "int4 g128", "int8 g64"]
 # Round every dispatch threshold and tile edge.
 TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 32, 33, 64, 65, 192, 193]
 
@@ -85,8 +85,8 @@ def test_integers_of_each_kind_agree_with_fp64(device, format, columns):
 @ON_KERNELS
 @pytest.mark.parametrize("format", FORMATS)
 def test_one_token_when_blocks_take_several_row_groups(device, format):
-    stored = random_stored(format, sized(device, 60001, 31001), 32, device)
-    x = activations(1, 32, device)
+    stored = random_stored(format, sized(device, 60001, 31001), 64, device)
+    x = activations(1, 64, device)
     assert roundings(run(x, pack(stored)), x.cpu().double() @ dense(stored).T) <= 1.5
 
 

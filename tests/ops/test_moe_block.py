@@ -18,6 +18,7 @@ BLOCKS = [
     ("fp16", "fp8", 3, 3, 128, 48, 8),
     ("int4 g32 zeros", "int8 g64", 5, 2, 128, 32, 24),
     ("int8 g64", "int4 g32 zeros", 5, 2, 128, 64, 64),
+    ("int4 g64", "int4 g64", 3, 2, 128, 64, 64),
     ("int4 g32 act-order", "int4 g32 act-order", 3, 2, 64, 64, 64),
 ]
 

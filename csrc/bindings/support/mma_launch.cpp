@@ -23,7 +23,7 @@ MmaLaunch MmaLaunch::of_linear(const Device& device, const Weight& weight, int t
   if (is_invariant) return {launch.tokens, balanced(steps, kWarps), 1};
 
   // As many warps as leave all blocks resident at once: a second wave would start cold.
-  const std::string kernel = "linear" + launch.suffix() + "_" + weight.format().name;
+  const std::string kernel = "linear" + launch.suffix() + "_" + weight.decoder();
   const int64_t tiles = launch.row_blocks(weight.rows()) * ceil_div(tokens, launch.tokens);
   const int on_an_sm = ceil_div(tiles, device.sm_count());
   constexpr int kSchedulers = 4;  // each has registers of its own

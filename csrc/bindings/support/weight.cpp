@@ -44,6 +44,12 @@ Weight::Weight(const WeightCapsules& capsules, const std::string& name, int64_t 
   if (int64_t{row_groups()} * groups_ > INT32_MAX / 2) codes_.refuse("hold under 2^36 weights");
 }
 
+std::string Weight::decoder() const {
+  const bool has_one_scale_a_step = 1 << scale_shift_ >= kStepGroups && groups_ % kStepGroups == 0;
+  const bool is_plain = format_.id == Format::int4 && !zeros_.get() && has_one_scale_a_step;
+  return is_plain ? "int4_plain" : format_.name;
+}
+
 PackedWeight Weight::packed() const {
   return {codes_.data(),
           group_scales_.data(),

@@ -18,6 +18,7 @@ class Weight {
   Weight(const WeightCapsules& capsules, const std::string& name, int64_t columns);
 
   const FormatRow& format() const { return format_; }
+  std::string decoder() const;  // as in the names of its kernels
   int rows() const { return row_scales_.size(0); }
   int row_groups() const { return ceil_div(rows(), kRowGroupSize); }
   PackedWeight packed() const;

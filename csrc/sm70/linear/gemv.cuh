@@ -88,11 +88,8 @@ __device__ __forceinline__ void gemv(const PackedWeight& weight, const Input& in
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
       RowGroup next;
-      if (kLoadsAhead && step + 1 < steps) next.load(weight, row_group_of(step + 1), group);
-      if constexpr (kLoadsAhead && kMaxSteps > 1 && RowGroup::kScaling == Scaling::kSumsByRow) {
-        // Each row's sum starts from its zero point.
-        AfterLoads(weight.scale_shift, row_scales).use(row_group.stored_zeros);
-      }
+      if (kLoadsAhead) load_if(step + 1 < steps, next, weight, row_group_of(step + 1), group);
+
       const float dots[] = {dot(row_group, 0), dot(row_group, 1), dot(row_group, 2),
                             dot(row_group, 3)};
       if (kLoadsAhead) {

@@ -72,7 +72,7 @@ __device__ __forceinline__ float add_split(MmaTile (&tiles)[kTiles], const RowTi
   HalfGroup values[kTiles];
   const auto load_weights = [&] {
     next = {};
-    if (group < end) next.load(weight, row_group_index, group);
+    load_if(group < end, next, weight, row_group_index, group);
   };
   const auto load_x = [&] {
 #pragma unroll

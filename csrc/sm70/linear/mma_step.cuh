@@ -59,6 +59,9 @@ __device__ __forceinline__ void add_plain(MmaTile (&tiles)[kTiles], const RowGro
 template <class RowGroup, int kTiles>
 __device__ __forceinline__ void add_row_scaled(MmaTile (&tiles)[kTiles], const RowGroup& row_group,
                                                const HalfGroup (&x)[kTiles], unsigned group) {
+  // Either the decoded weights wait in registers, or all tiles' products, whichever take fewer.
+  constexpr int kTilesAtOnce = MmaTile::kKeepsGroupsApart ? 1 : kTiles;
+  constexpr bool kIsOwn = RowGroup::kHasOneScaleAStep && !MmaTile::kKeepsGroupsApart;
   unsigned scales[MmaTile::kSums];  // of two rows
 #pragma unroll
   for (int first = 0; first < kRowGroupSize; first += MmaTile::kRowsAtOnce) {
@@ -68,20 +71,27 @@ __device__ __forceinline__ void add_row_scaled(MmaTile (&tiles)[kTiles], const R
     for (int i = 0; i < (first % 2 ? 0 : MmaTile::kSums); ++i) {
       const unsigned owner = MmaTile::owner(i, threadIdx.x, group);
       const int same = i & ~MmaTile::kTokenBit;
-      scales[i] =
-          i == same ? __shfl_sync(kAllLanes, row_group.scale_pair(first), owner) : scales[same];
+      const unsigned own = row_group.scale_pair(first);
+      scales[i] = kIsOwn ? own : i == same ? __shfl_sync(kAllLanes, own, owner) : scales[same];
     }
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      MmaTile products = {};
+    for (int start = 0; start < kTiles; start += kTilesAtOnce) {
+      MmaTile products[kTilesAtOnce] = {};
 #pragma unroll
-      for (int i = 0; i < HalfGroup::kPairs; i += 2) products.add(row_group, x[tile], first, i);
+      for (int i = 0; i < HalfGroup::kPairs; i += 2) {
 #pragma unroll
-      for (int at = 0; at < MmaTile::kRowsAtOnce * MmaTile::kSums; ++at) {
-        const int row = first + at / MmaTile::kSums, i = at % MmaTile::kSums;
-        const float2 both = to_floats(scales[i]);
-        tiles[tile].sums[row][i] =
-            fmaf(products.sums[row][i], row % 2 ? both.y : both.x, tiles[tile].sums[row][i]);
+        for (int tile = 0; tile < kTilesAtOnce; ++tile)
+          products[tile].add(row_group, x[start + tile], first, i);
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTilesAtOnce; ++tile) {
+#pragma unroll
+        for (int at = 0; at < MmaTile::kRowsAtOnce * MmaTile::kSums; ++at) {
+          const int row = first + at / MmaTile::kSums, i = at % MmaTile::kSums;
+          const float2 both = to_floats(scales[i]);
+          float& sum = tiles[start + tile].sums[row][i];
+          sum = fmaf(products[tile].sums[row][i], row % 2 ? both.y : both.x, sum);
+        }
       }
     }
   }
@@ -91,16 +101,22 @@ __device__ __forceinline__ void add_row_scaled(MmaTile (&tiles)[kTiles], const R
 // groups than a step has, a warp goes along K once for each, and the other lanes hold zeros.
 template <class RowGroup>
 struct Turn {
-  static constexpr bool kMayBeSeveral =
-      RowGroup::kScaling == Scaling::kSumsByRow && !MmaTile::kKeepsGroupsApart;
+  __device__ static constexpr bool may_be_several() {
+    if constexpr (RowGroup::kScaling != Scaling::kSumsByRow) {
+      return false;
+    } else {
+      return !RowGroup::kHasOneScaleAStep && !MmaTile::kKeepsGroupsApart;
+    }
+  }
+
   int scale_shift;
   unsigned first_group = 0;
 
   __device__ __forceinline__ bool has_this_lane() const {
-    return !kMayBeSeveral || (MmaTile::group(threadIdx.x) ^ first_group) >> scale_shift == 0;
+    return !may_be_several() || (MmaTile::group(threadIdx.x) ^ first_group) >> scale_shift == 0;
   }
   __device__ __forceinline__ bool advance() {
-    return kMayBeSeveral && (first_group += 1 << scale_shift) < kStepGroups;
+    return may_be_several() && (first_group += 1 << scale_shift) < kStepGroups;
   }
 };
 
