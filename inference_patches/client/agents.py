@@ -52,6 +52,7 @@ def _claude(target: Target) -> Settings:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # a changing first line would cost the cached prefix
+        "CLAUDE_CODE_DISABLE_1M_CONTEXT": "1",  # or it rewrites the model in settings.json
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
         # The user's own account neither reaches this server, nor takes its place.

@@ -1,11 +1,12 @@
 """Each real agent reads a file, edits it, looks at an image, runs out of context, and goes on."""
 
+import json
 import shutil
 
 import pytest
 
 from tests.support import agents
-from tests.support.scripted import Line, ScriptedServer, call, png, reply
+from tests.support.scripted import Line, ScriptedServer, call, png, reply, web_server
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")]
 
@@ -89,3 +90,15 @@ def test_an_agent_works_beyond_the_end_of_its_context(roomy, agent, tmp_path):
     assert turns[1].cached > 0.9 * turns[0].tokens
     assert turns[-1].tokens > 0.4 * CONTEXT
     assert server.log().count("prompt is too long") > refusals or not is_sudden
+
+
+def test_claude_codes_own_settings_neither_win_nor_change(roomy, tmp_path):
+    (server, _), asked = roomy, []
+    server.say(reply("", DONE))
+    (tmp_path / "work").mkdir()
+    (file := tmp_path / ".claude" / "settings.json").parent.mkdir()
+    with web_server(lambda path, _: (asked.append(path) or 400, {}, b"")) as port:
+        theirs = {"ANTHROPIC_BASE_URL": f"http://127.0.0.1:{port}", "NO_PROXY": "127.0.0.1"}
+        file.write_text(text := json.dumps({"model": "opus", "env": theirs}))
+        assert DONE in agents.run("claude", server.url, tmp_path, TASK)
+    assert not asked and file.read_text() == text
