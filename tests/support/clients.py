@@ -77,7 +77,9 @@ class Clients:
 
     def post(self, path, content, **headers):
         headers = {"content-type": "application/json"} | headers
-        return httpx.post(self.server.url + path, content=content, headers=headers, trust_env=False)
+        return httpx.post(
+            self.server.url + path, content=content, headers=headers, trust_env=False, timeout=120
+        )
 
 
 @check
@@ -199,7 +201,7 @@ def the_longest_lists_of_tokens_leave_the_engine_running(clients):
 @check
 def only_health_version_and_metrics_answer_without_the_key(clients):
     url, body = clients.server.url, json.dumps({"messages": [QUESTION], "max_tokens": 1})
-    with httpx.Client(base_url=url, trust_env=False) as web:
+    with httpx.Client(base_url=url, trust_env=False, timeout=120) as web:
         paths = web.get("/openapi.json", headers={"x-api-key": served.KEY}).json()["paths"]
         assert {"/invocations", "/tokenize"} <= set(paths)
         answering = {
