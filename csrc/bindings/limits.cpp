@@ -2,6 +2,7 @@
 #include "bindings/support/binding.h"
 #include "common/peer_links.h"
 #include "sm70/attention.h"
+#include "sm70/drafts.h"
 #include "sm70/gdn_core.h"
 #include "sm70/gdn_projection.h"
 #include "sm70/hc.h"
@@ -23,6 +24,9 @@ const std::pair<const char*, int> kLimits[] = {
     {"gdn_taps", kGdnTaps},
     {"gdn_block_rows", kGdnBlockRows},
     {"gdn_step_tokens", kStepMaxTokens},
+    {"draft_candidates", kDraftCandidates},
+    {"candidate_width", kCandidateMaxUnits * kUnitValues},
+    {"lookup_match", kLookupLongestMatch},
     {"experts", kMaxExperts},
     {"chosen_experts", kMaxChosen},
     {"shared_width", kMaxSharedWidth},

@@ -7,9 +7,13 @@ constexpr int kGdnRowLanes = 8;    // that hold one row of a head's state
 constexpr int kGdnBlockRows = 16;  // of the state, and also the tokens that a block stages at once
 constexpr int kConvolutionThreads = 128;
 constexpr int kConvolutionTokens = 16;                    // that a thread takes at once
-constexpr int kStepMaxTokens = 8;                         // of a sequence, in the fused step
+constexpr int kStepMaxTokens = 16;                        // of a sequence, in the fused step
+constexpr int kShortStepTokens = 8;                       // in its smaller kernel
 constexpr int kStepThreads = kGdnKeySize * kGdnRowLanes;  // of a head, which is square
 constexpr int kDraftBlocks = 4;  // that share a head and its threads, for several tokens
+
+constexpr int kReplayThreads = 256;
+constexpr int kReplayLayers = 64;  // of one launch, whose arguments may take 4 KB
 
 // All of it is read on the device, so one captured graph serves any batch.
 struct GdnBatch {
@@ -27,6 +31,7 @@ struct GdnBatch {
 struct GdnCache {
   void* histories;  // [slot][input][channel]
   void* states;     // [slot][head][value_size][kGdnKeySize]
+  void* gates;      // FP32 [slot][draft][head][2], of the last step's drafts
   long long history_stride, state_stride;
   int slots;
   int max_drafts;  // a history has kGdnTaps - 1 inputs and this many more
@@ -54,4 +59,24 @@ struct GdnArgs {
   float* readouts;     // [token][head][value], where the blocks of a head meet
   float eps;
   bool silu;
+};
+
+struct GdnReplayLayer {
+  const void* histories;
+  void* states;
+  const void* gates;
+  const void* taps;
+  const int* tables;  // [request][column]
+};
+
+// All layers have the same sizes and strides.
+struct GdnReplayArgs {
+  const long long* requests;  // [sequence]: its index in the three below, or negative
+  const int* accepted;        // tokens of the request's last step
+  const int* columns;         // of its table, where that step ran; null for the first
+  const int* lengths;         // of its context; if given, the replay ends where a slot does
+  long long history_stride, state_stride, table_stride;
+  int request_count, table_size, slot_tokens, slots, max_drafts;
+  int key_heads, heads, value_size;
+  GdnReplayLayer layers[kReplayLayers];
 };

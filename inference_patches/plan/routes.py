@@ -143,6 +143,15 @@ class Plan:
             return self._row_refusal() or "the projections are not packed"
         return self._row_refusal() or gdn_projection.format_refusal(qkvz.name, ba.name)
 
+    @property
+    def recurrence(self) -> Route:
+        """Of every GDN layer."""
+        return _choose(
+            "Volta",
+            self._recurrence_refusal() if self.engine.flags.attention else _FLAG_OFF,
+            "reference" if self.engine.cards is Cards.NONE else "host",
+        )
+
     def gdn(self, block: str) -> GdnRoutes:
         flags = self.engine.flags
         norm = _choose(
@@ -156,11 +165,7 @@ class Plan:
             self._projection_refusal(block) if flags.fused_projection else _FLAG_OFF,
             "unfused",
         )
-        recurrence = _choose(
-            "Volta",
-            self._recurrence_refusal() if flags.attention else _FLAG_OFF,
-            "reference" if self.engine.cards is Cards.NONE else "host",
-        )
+        recurrence = self.recurrence
         keeps_order = self.decoder.is_ours or (flags.decoder and self.has_experts)
         if projection.reason:
             path = GdnPath.APART

@@ -1,18 +1,20 @@
 """What `--speculation` chooses, as vLLM's --speculative-config. See docs/design/speculation.md."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from inference_patches.errors import SetupError
+from inference_patches.plan import depth
 
 Options = Mapping[str, Any]  # of `vllm serve`
 Config = dict[str, Any]  # empty: off
 
 DEFAULT = "mtp"
 HEAD_FORMAT = "nvfp4"  # of the copy of the head from which drafts are taken
-_MTP_DRAFTS, _DFLASH2_DRAFTS, _MOST_DRAFTS = 3, 7, 15
+_DFLASH2_DRAFTS = 7
 _DFLASH2 = "incoai/Qwen3.8-27B-DFlash2"
 # Up to here a V100's linears wait for their weights, so a further row costs next to nothing.
 _CHEAP_ROWS = 32
@@ -31,6 +33,25 @@ def words_to_turn_off(given: Options) -> list[str]:
     return [f"--{name.replace('_', '-')}=None" for name in _VLLMS_OPTIONS if name in given]
 
 
+def adaptive(config: Config, drafts: int) -> Config:
+    """Up to so many drafts of the drafter's own, and a lookup behind them."""
+    most = max(drafts, depth.WIDEST)
+    return {**config, "num_speculative_tokens": most, "speculator_options": {"adaptive": drafts}}
+
+
+def adaptive_drafter(config: Mapping[str, Any]) -> depth.Drafter | None:
+    """None if the number of drafts is fixed."""
+    if not (given := config.get("speculator_options")) or config["method"] not in ("mtp", "dflash"):
+        return None
+    drafts = given.get("adaptive") if config["method"] == "dflash" else depth.DEEPEST
+    if not (type(drafts) is int and drafts > 0 and adaptive({}, drafts).items() <= config.items()):
+        raise SetupError(
+            "speculator_options must be as `--speculation mtp` or `dflash2` writes it: "
+            f"{json.dumps(adaptive({}, depth.DEEPEST))}. Leave it out for a fixed number of drafts."
+        )
+    return depth.Drafter(drafts if config["method"] == "dflash" else None)
+
+
 def read(typed: str) -> Config:
     kind, _, argument = (part.strip() for part in typed.partition(":"))
     kind = kind.lower()
@@ -38,10 +59,12 @@ def read(typed: str) -> Config:
         return {}
     if kind == "dflash2":
         model = os.path.expanduser(argument or _DFLASH2)
-        return {"method": "dflash", "model": model, "num_speculative_tokens": _DFLASH2_DRAFTS}
-    if kind == "mtp" and re.fullmatch(r"\d*", argument):
-        if not 1 <= (drafts := int(argument or _MTP_DRAFTS)) <= _MOST_DRAFTS:
-            raise SetupError(f"--speculation mtp takes 1 to {_MOST_DRAFTS} drafts, not {drafts}.")
+        return adaptive({"method": "dflash", "model": model}, _DFLASH2_DRAFTS)
+    if kind == "mtp" and not argument:
+        return adaptive({"method": "mtp"}, depth.DEEPEST)
+    if kind == "mtp" and re.fullmatch(r"\d+", argument):
+        if not 1 <= (drafts := int(argument)) <= depth.WIDEST:
+            raise SetupError(f"--speculation mtp takes 1 to {depth.WIDEST} drafts, not {drafts}.")
         return {"method": "mtp", "num_speculative_tokens": drafts}
     raise SetupError(
         f"--speculation takes off, mtp, mtp:N, dflash2 or dflash2:MODEL, not {typed!r}."
@@ -62,9 +85,10 @@ def tuned(config: Config) -> Config:
     """With what makes a round cheap."""
     if not config:
         return config
+    fixed = {_SCHEDULE: _schedule(config["num_speculative_tokens"])}
     return {
         **config,
-        _SCHEDULE: _schedule(config["num_speculative_tokens"]),
+        **({} if adaptive_drafter(config) else fixed),
         "draft_lm_head_quantization": HEAD_FORMAT,
         **({"use_local_argmax_reduction": True} if config["method"] == "mtp" else {}),
     }
@@ -75,5 +99,8 @@ def describe(config: Config) -> str:
         return "off"
     method, drafts = config.get("method"), config.get("num_speculative_tokens")
     name = {"mtp": "MTP", "dflash": "DFlash2"}.get(str(method), method or "a draft model")
+    if drafter := adaptive_drafter(config):
+        own = drafter.block or depth.DEEPEST
+        return f"{name} with up to {own} drafts, and {drafts} with a lookup"
     fewer = ", and fewer as clients grow" * bool(config.get(_SCHEDULE))
     return f"{name} with {drafts} draft{'s' * (drafts != 1)}{fewer}" if drafts else str(name)

@@ -85,20 +85,20 @@ def imitate_v100(on: bool = True) -> None:
             _load_build(operator, device)
 
 
-def _marshal(arguments: tuple[object, ...]) -> list[object]:
+def marshal(arguments: tuple[object, ...]) -> list[object]:
     marshalled = list(arguments)
     for at, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):
             marshalled[at] = to_dlpack(argument)
         elif isinstance(argument, tuple):
-            marshalled[at] = _marshal(argument)
+            marshalled[at] = marshal(argument)
     return marshalled
 
 
 def launch(entry_point: str, device: torch.device, *arguments: object) -> None:
     """Call a native entry point on the device's current stream."""
     stream = torch._C._cuda_getCurrentRawStream(device.index)
-    attrgetter(entry_point)(native.bindings())(*_marshal(arguments), stream)
+    attrgetter(entry_point)(native.bindings())(*marshal(arguments), stream)
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -54,8 +54,8 @@ class Rates:
         return self.reading(matrix, rows) + (self.launch if rows == 1 else self.batch_launch)
 
     def gdn(self, state_bytes: int, rows: int) -> float:
-        """It reads one state, and writes one for each row."""
-        return self.gdn_step + (1 + rows) * state_bytes / self.wide_weights
+        """It reads and writes one state, and so does the replay of its drafts."""
+        return self.gdn_step + (2 if rows == 1 else 4) * state_bytes / self.wide_weights
 
     def attention(self, cache_bytes: float, rows: int) -> float:
         return self.attention_step * (1 if rows == 1 else 2) + cache_bytes / self.cache

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _REQUESTS = 1024, 256, 3
 _PROMPT = "".join(f"Chapter {n}. The keeper climbed the lighthouse once more. " for n in range(200))
-# A greedy model would only go on counting chapters, and every draft would be right.
+# The model would only go on counting chapters, and every draft would be right.
 _QUESTION = "\n\nHere is why lighthouses have lenses, and how those are made:\n"
 
 
@@ -34,9 +34,9 @@ def _tokens(server: "Server", text: str) -> list[int]:
     return list(server.post("/tokenize", prompt=text)["tokens"])
 
 
-def _stream(server: "Server", prompt: list[int], temperature: float) -> tuple[str, float]:
+def _stream(server: "Server", prompt: list[int]) -> tuple[str, float]:
     arrivals = server.timed_completion(
-        _OUTPUT_TOKENS, prompt=prompt, temperature=temperature, seed=7, logprobs=0
+        _OUTPUT_TOKENS, prompt=prompt, temperature=1, seed=7, logprobs=0
     )
     sampled = [
         pair
@@ -49,14 +49,14 @@ def _stream(server: "Server", prompt: list[int], temperature: float) -> tuple[st
 
 
 def _with_and_without_drafts(line: CommandLine, scratch: Path) -> Iterator[Request]:
-    """Greedy and in the invariant mode, where they must be equal. Repeats use the prefix cache."""
+    """In the invariant mode, where they must be equal. Repeats use the prefix cache."""
     invariant = {envs.BATCH_INVARIANT.name: "1"}
     for setting, words in (("on", []), ("off", speculation.words_to_turn_off(line.options))):
         purpose = f"in the invariant mode with speculation {setting}"
         with owner.serving([*line.words, *words], purpose, scratch, invariant) as server:
             prompt = _tokens(server, _PROMPT)[:_PROMPT_TOKENS] + _tokens(server, _QUESTION)
             for _ in range(_REQUESTS):
-                yield Request("speculation", setting, *_stream(server, prompt, temperature=0))
+                yield Request("speculation", setting, *_stream(server, prompt))
             if setting == "off" and server.drafted().rounds:
                 raise SetupError("Speculation stayed on. Give --speculative-config as one JSON.")
 
@@ -73,7 +73,7 @@ def requests(line: CommandLine) -> Iterator[Request]:
                     )
                 prompt = _tokens(server, _PROMPT)[:_PROMPT_TOKENS]
                 for _ in range(_REQUESTS):
-                    yield Request("fusions", fusions, *_stream(server, prompt, temperature=1))
+                    yield Request("fusions", fusions, *_stream(server, prompt))
                 speculates = server.drafted().rounds > 0
         if not speculates:
             print("This model is served with no speculation.", file=sys.stderr)

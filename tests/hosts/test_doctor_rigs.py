@@ -93,10 +93,11 @@ def test_images_are_on_just_where_an_agents_context_fits_beside_them(published, 
     ],
 )
 def test_an_option_that_only_changes_a_size_is_planned(published, typed, effect):
-    (plain, _), (sized, options) = (
-        examine(published["nvidia"], imagined("1x32"), f"--no-language-model-only {each}")
-        for each in ("", typed)
-    )
+    def planned(words):
+        return examine(published["nvidia"], imagined("1x32"), f"--no-language-model-only {words}")
+
+    sized, options = planned(typed)
+    plain, _ = planned(f"--max-num-seqs={options['max_num_seqs']}")  # whose logits take room
     change = sized.model["context"] - plain.model["context"]
     assert (change > 0) - (change < 0) == effect and options["speculative_config"]
     assert 2048 * options["max_num_seqs"] <= sized.model["context"] or "overrides" in typed
@@ -122,7 +123,7 @@ def test_the_users_flag_keeps_the_embedding_on_the_cards(published, monkeypatch)
 
 
 def test_speculation_goes_before_the_context_unless_it_is_asked_for(published):
-    cards = imagined("1x26")
+    cards = imagined("1x25")
     diagnosis, options = examine(published["unsloth"], cards)
     assert "speculative_config" not in options and "insists" in messages(diagnosis, "warning")
     insisted, options = examine(published["unsloth"], cards, speculation="mtp")
@@ -140,7 +141,7 @@ def test_slower_links_and_fewer_cards_lower_the_estimate(published):
 
 
 def estimate(folder, cards):
-    return examine(folder, imagined(cards))[0].model["v100_estimate"]
+    return examine(folder, imagined(cards), speculation="mtp:3")[0].model["v100_estimate"]
 
 
 def test_the_slow_end_of_the_estimate_is_within_a_tenth_of_what_v100s_have_done(published):

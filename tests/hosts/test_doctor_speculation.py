@@ -25,7 +25,7 @@ def drafting(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize(
     ("typed", "schedule"),
     [
-        (None, [(1, 8, 3), (9, 16, 1), (17, 17, 0)]),
+        ("mtp:3", [(1, 8, 3), (9, 16, 1), (17, 17, 0)]),
         (" MTP : 7", [(1, 4, 7), (5, 8, 3), (9, 16, 1), (17, 17, 0)]),
         ("mtp:1", [(1, 16, 1), (17, 17, 0)]),
     ],
@@ -38,6 +38,13 @@ def test_mtp_comes_with_the_prefix_cache_and_fewer_drafts_for_more_clients(
     assert (config["method"], config["num_speculative_tokens"]) == ("mtp", schedule[0][2])
     assert list(map(tuple, config["num_speculative_tokens_per_batch_size"])) == schedule
     assert options["enable_prefix_caching"] and diagnosis.model["draft_routes"]
+
+
+@pytest.mark.parametrize("typed", [None, "mtp"])
+def test_by_default_the_depth_adapts(drafting, typed):
+    diagnosis, options = examine(drafting, CARD, speculation=typed)
+    assert diagnosis.model["speculation"] == "MTP with up to 7 drafts, and 15 with a lookup"
+    assert "num_speculative_tokens_per_batch_size" not in options["speculative_config"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +96,7 @@ def test_dflash2_needs_no_draft_layer(checkpoint, tmp_path, ranks):
     diagnosis, options = examine(
         checkpoint, imagined(f"{ranks}x16"), speculation=f"dflash2:{tmp_path}"
     )
-    assert diagnosis.model["speculation"].startswith("DFlash2 with 7 drafts")
+    assert diagnosis.model["speculation"].startswith("DFlash2 with up to 7 drafts")
     assert options["speculative_config"]["model"] == str(tmp_path)
 
 

@@ -43,7 +43,7 @@ def test_unsloths_files_download_and_answer_with_mtp_on_four_ranks(checkpoint, t
             print(users := with_a_context(server))
             assert all("Worker" in name for name in users)
     log, weights = server.log(), hub.files["model.safetensors"]
-    assert log.index(f"Downloading {mock.NAME}: 100%") < log.index("MTP with 3 drafts")
+    assert log.index(f"Downloading {mock.NAME}: 100%") < log.index("MTP with up to 7 drafts")
     assert len(weights) < hub.sent["model.safetensors"] < 1.5 * len(weights)
 
 

@@ -34,7 +34,7 @@ CASES = {
     "tp4": (mixtures.REAL_SIZED, 4, ON_FOUR, {}),
     "tp4-unfused": (mixtures.REAL_SIZED, 4, ON_FOUR, served.FUSIONS_OFF),
     "long": (mixtures.LONG, 1, [TEXT, *ROOMY, served.E4M3], {}),
-    "drafts": (mixtures.TINY, 1, [TEXT, *served.MTP], {}),
+    "drafts": (mixtures.TINY, 1, [TEXT, "--speculation=mtp"], {}),
     "disk": (mixtures.TINY, 1, [TEXT, ON_DISK], {}),
 }
 

@@ -1,7 +1,8 @@
 """Speculation with the prefix cache on: with no GPU, and on the kernels."""
 
-import itertools
+import functools
 import json
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,12 @@ pytestmark = pytest.mark.full
 INVARIANT = {"VLLM_SM70_BATCH_INVARIANT": "1"}
 ARGUMENTS = [*served.SMALL, served.COUNT_CACHED, served.PROBE, "--max-model-len=1024"]
 ARGUMENTS += ["--language-model-only", "--distributed-executor-backend=mp"]
+FEW_BLOCKS = {"mtp:15": 15, "mtp": 15, "dflash2": 22, "suffix": 19}
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1, "top_k": 20, "top_p": 0.95},
+    {"temperature": 0.7, "frequency_penalty": 0.3, "repetition_penalty": 1.01},
+]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -56,85 +63,130 @@ def block_tokens(server):
     return int(re.search(r"kv lcm block sizes (\d+)", server.log())[1])
 
 
-def answer(server, prompt, new_tokens):
-    steps, logprobs = continued(server, prompt, new_tokens)
+def answer(server, prompt, new_tokens, **request):
+    steps, logprobs = continued(server, prompt, new_tokens, **request)
     return [token for step in steps for token in step], logprobs
-
-
-def engine_steps(server):
-    return sum(server.metric("iteration_tokens_total_count"))
-
-
-def near_a_blocks_end(seed, block, drafts):
-    return drafting.prompt(seed, block - 2 - seed % (1 + drafts))
-
-
-def cross_a_blocks_end(server, plain, seed, drafts):
-    """Two turns. The first decodes over the end of a block, and the second starts from that end.
-
-    Returns how many drafts the step over it accepted, and whether both equal plain decoding's.
-    The count is None if a busy server sent two steps in one event.
-    """
-    block = block_tokens(server)
-    first = near_a_blocks_end(seed, block, drafts)
-    earlier = engine_steps(server)
-    steps, logprobs = continued(server, first, 2 * drafts + 6)
-    is_apart = engine_steps(server) - earlier <= len(steps)
-    ends = itertools.accumulate(map(len, steps), initial=len(first))
-    accepted = next(len(step) - 1 for step, end in zip(steps, list(ends)[1:]) if end > block)  # noqa: B905
-    tokens = [token for step in steps for token in step]
-    second = first + tokens + drafting.prompt(-seed, 3)
-    ours = (tokens, logprobs), answer(server, second, 2)
-    is_equal = ours == (answer(plain, first, len(tokens)), answer(plain, second, 2))
-    return accepted if is_apart else None, is_equal
 
 
 def hits(server):
     return sum(server.metric("prefix_cache_hits_total"))
 
 
-@pytest.mark.parametrize(("method", "drafts"), [("mtp", 3), ("dflash2", 7), ("suffix", 3)])
-def test_in_the_invariant_mode_it_equals_plain_decoding(
-    start, cycling, plain, ranks, method, drafts, tmp_path
-):
+def accepting(server):
+    return torch.tensor(served.steps_by_accepted_drafts(server))
+
+
+def equals_plain(server, plain, prompt, new_tokens, misses=(), **request):
+    """A drafter that follows scripts guesses all but the tokens at `misses`."""
+    tokens, logprobs = answer(plain, prompt, new_tokens, **request)
+    guesses = [token ^ (at in misses) for at, token in enumerate(tokens)]
+    ours = answer(server, prompt, new_tokens, vllm_xargs={"guesses": guesses}, **request)
+    return tokens if ours == (tokens, logprobs) else None
+
+
+def cross_a_blocks_end(server, plain, seed, accepted):
+    """Two turns. The first's drafts go over the end of a block, and the second starts from it."""
+    block, request = block_tokens(server), SAMPLINGS[seed % len(SAMPLINGS)] | {"seed": seed}
+    first = drafting.prompt(seed, block - 1 - random.Random(seed).randint(0, accepted))
+    if not (tokens := equals_plain(server, plain, first, accepted + 5, [accepted + 1], **request)):
+        return False
+    earlier, second = hits(server), (first + tokens)[: block + 1] + drafting.prompt(-seed, 3)
+    is_equal = equals_plain(server, plain, second, 2, **request)
+    assert hits(server) > earlier
+    return bool(is_equal)
+
+
+def as_json(server):
+    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 6, "maxItems": 9}
+    request = {"prompt": '["a", "b", "a"]', "max_tokens": 80, "temperature": 1, "seed": 3}
+    reply = server.post("/v1/completions", structured_outputs={"json": schema}, **request)
+    return reply["choices"][0]["text"]
+
+
+def speculating(start, cycling, ranks, method, scratch):
     choice = drafting.SUFFIX if method == "suffix" else [f"--speculation={method}"]
     if method == "dflash2":
-        choice[0] += f":{drafting.drafter_of_the_cycle(cycling, tmp_path / 'drafter')}"
+        choice[0] += f":{drafting.drafter_of_the_cycle(cycling, scratch / 'drafter')}"
         # By default vLLM keeps a drafter's window only where a prompt ended, not an answer.
         choice.append("--prefix-cache-retention-interval=None")
     # Room to admit one more long request than can grow, which forces a preemption.
-    few = f"--num-gpu-blocks-override={59 if method == 'dflash2' else 40}"
-    with start(cycling, *choice, few, ranks=ranks, flags=INVARIANT) as server:
-        server.wait_until_ready(), plain.wait_until_ready()
-        seen, block, model = set(), block_tokens(server), oracles.load(cycling)
-        for seed in itertools.takewhile(lambda _: len(seen) <= drafts, range(1, 400)):
-            # Some counts are rare, and the oracle finds them sooner. It cannot foresee `suffix`.
-            if method != "suffix":
-                first = near_a_blocks_end(seed, block, drafts)
-                if drafting.accepted_across(model, first, block, drafts) in seen:
-                    continue
-            earlier = hits(server)
-            accepted, is_equal = cross_a_blocks_end(server, plain, seed, drafts)
-            assert is_equal and hits(server) > earlier, seed
-            seen.update({accepted} - {None})
-        assert seen == set(range(1 + drafts))
+    few = f"--num-gpu-blocks-override={FEW_BLOCKS[method]}"
+    return start(cycling, *choice, few, ranks=ranks, flags=INVARIANT)
 
-        histories = {name: drafting.prompt(name, block + 9) for name in "AB"}
-        for name in "ABA":
-            earlier, (tokens, logprobs) = hits(server), answer(server, histories[name], 12)
-            assert (tokens, logprobs) == answer(plain, histories[name], 12)
+
+class TestInTheInvariantModeItEqualsPlainDecoding:
+    """In this order, since a server that follows scripts, or was damaged, stays so."""
+
+    @pytest.fixture(scope="class", params=FEW_BLOCKS)
+    @staticmethod
+    def method(request):
+        return request.param
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(start, cycling, plain, ranks, method, tmp_path_factory):
+        scratch = tmp_path_factory.mktemp("drafter")
+        with speculating(start, cycling, ranks, method, scratch) as server:
+            plain.wait_until_ready()
+            yield server.wait_until_ready()
+
+    def test_with_a_json_schema(self, server, plain):
+        assert as_json(server) == as_json(plain) != ""
+
+    def test_in_two_conversations_in_turn(self, server, plain):
+        histories = {name: drafting.prompt(name, block_tokens(server) + 9) for name in "AB"}
+        for name, request in zip("ABA", SAMPLINGS, strict=True):
+            earlier = hits(server)
+            tokens = equals_plain(server, plain, histories[name], 24, seed=1, **request)
+            assert tokens
             histories[name] += tokens + drafting.prompt(len(tokens), 5)
         assert hits(server) > earlier
 
-        prompts = [drafting.prompt(f"long {n}", block - 20) for n in range(4)]
+    def test_through_a_preemption(self, server, plain):
+        prompts = [drafting.prompt(f"long {n}", block_tokens(server) - 20) for n in range(4)]
+        sample = functools.partial(answer, new_tokens=50, temperature=1, seed=5)
         with ThreadPoolExecutor() as pool:
-            ours, plains = (pool.map(answer, [s] * 4, prompts, [60] * 4) for s in (server, plain))
+            ours, plains = (pool.map(sample, [s] * 4, prompts) for s in (server, plain))
             assert list(ours) == list(plains)
         assert sum(server.metric("num_preemptions_total")) > 0
 
+    def test_for_each_count_of_accepted_drafts_across_a_blocks_end(self, server, plain, method):
+        server.send("/collective_rpc", method="follow_scripts")
+        counts, earlier = range(16 if method == "mtp:15" else 4), accepting(server)
+        assert all(cross_a_blocks_end(server, plain, 1 + count, count) for count in counts)
+        assert method == "suffix" or all((accepting(server) - earlier)[list(counts)] > 0)
+
+    def test_where_a_lookup_repeats_the_text(self, server, plain, method):
+        prompt, earlier = drafting.prompt(0, block_tokens(server) - 50), accepting(server)
+        assert equals_plain(server, plain, prompt, 90, logit_bias={CYCLE[0]: 50})
+        assert method == "suffix" or accepting(server)[15] > earlier[15]
+
+    def test_where_a_narrower_step_falls_back_behind_a_blocks_end(self, server, plain):
+        for before in (36, 41):
+            prompt = drafting.prompt(before, block_tokens(server) - before)
+            assert equals_plain(server, plain, prompt, 48, range(24, 48), temperature=1, seed=2)
+
+    def test_but_not_with_a_stale_state(self, server, plain, method):
+        if method == "suffix":
+            pytest.skip("it follows no script")
         served.probe(server, "leave_cached_states_stale")
-        seeds = range(200, 240)
-        assert not all(cross_a_blocks_end(server, plain, seed, drafts)[1] for seed in seeds)
+        assert not all(cross_a_blocks_end(server, plain, seed, 3) for seed in range(50, 54))
+        assert equals_plain(server, plain, drafting.prompt(0, 9), 24)
+        served.probe(server, "never_replay")
+        assert not equals_plain(server, plain, drafting.prompt(0, 9), 24)
+
+
+def test_shared_noise_has_more_sampled_drafts_accepted_than_any_argmax_could(start, cycling):
+    """At this temperature no token is likely, so the best guess without the noise seldom comes."""
+    with start(cycling) as server:
+        request = {"temperature": 2, "top_k": -1, "top_p": 1, "seed": 1, "logit_bias": None}
+        earlier = server.wait_until_ready().drafted()
+        tokens, _ = answer(server, drafting.prompt(0, 4), 200, **request)
+        accepted = server.drafted().tokens_a_round(earlier) - 1
+    rows = oracles.log_probabilities(oracles.load(cycling), drafting.prompt(0, 4) + tokens)
+    by_argmax = (rows / 2).softmax(dim=1).amax(dim=1).mean()
+    print(f"{accepted:.2f} {by_argmax:.2f}")
+    assert accepted > 3 * by_argmax
 
 
 @torch.no_grad()
@@ -200,7 +252,7 @@ def test_sampled_tokens_keep_the_targets_distribution(start, cycling):
     with start(cycling) as server, ThreadPoolExecutor() as pool:
         server.wait_until_ready()
         fair, cooler = (list(pool.map(sample, range(4), [each] * 4)) for each in (1, 0.7))
-        assert all(served.steps_by_accepted_drafts(server))
+        assert all(served.steps_by_accepted_drafts(server)[:4])
     print(*(f"{surprise(model, prompts, answers):.1f}" for answers in (fair, cooler)))
     assert surprise(model, prompts, fair) < 3.5 < surprise(model, prompts, cooler)
 
@@ -269,8 +321,8 @@ class TestTheDefaults:
         assert "".join(piece.name or "" for piece in pieces) == whole.function.name
         assert "".join(piece.arguments or "" for piece in pieces) == whole.function.arguments
 
-    @pytest.mark.parametrize(("count", "drafts"), [(8, 3), (16, 1), (20, 0)])
-    def test_more_clients_get_fewer_drafts_and_right_answers(self, server, folder, count, drafts):
+    @pytest.mark.parametrize(("count", "most"), [(8, 7), (16, 3), (20, 2)])
+    def test_more_clients_get_fewer_drafts_and_right_answers(self, server, folder, count, most):
         names, model = ("drafts", "draft_tokens"), oracles.load(folder)
         earlier = [sum(server.metric(f"spec_decode_num_{name}_total")) for name in names]
         prompts = [drafting.prompt(seed, 3) for seed in range(count)]
@@ -284,5 +336,4 @@ class TestTheDefaults:
             sum(server.metric(f"spec_decode_num_{name}_total")) - before
             for name, before in zip(names, earlier, strict=True)
         )
-        # The first to start and the last to end have less company.
-        assert drafted / rounds == pytest.approx(drafts, abs=0.7) if drafts else rounds < 3 * count
+        assert 0 < drafted <= (most + 0.7) * rounds  # the first and the last have less company

@@ -64,7 +64,7 @@ def gdn(inputs=3, value_size=128, longest=1):
     channels = 256 + 2 * value_size
     return {
         "batch": (ints(3), ints(2), ints(2, 1), None, None, 16, longest),
-        "cache": (half(4, inputs, channels), torch.zeros(4, 2, value_size, 128)),
+        "cache": (half(4, inputs, channels), torch.zeros(4, 2, value_size, 128), None),
         "layer": (half(channels, 4), torch.zeros(2), half(2)),
         "qkv": half(2, channels),
     }
@@ -256,10 +256,10 @@ VALID = {
         ("attention.decode", {"tables": ints(2, 3).long()}, "tables must have dtype int32"),
         ("attention.decode", {"max_queries": 0}, "must be positive"),
         ("gdn_core.convolve", gdn(inputs=2), "at least 3 inputs"),
-        ("gdn_core.convolve", gdn(inputs=4), "one more for each draft"),
+        ("gdn_core.convolve", gdn(inputs=4), "come with gates"),
         ("gdn_core.recur", gdn(value_size=24), "values of a multiple of 16"),
         ("gdn_core.recur", {"b": half(1, 2)}, "b must have shape"),
-        ("gdn_core.step", gdn(longest=9), "at most 8 tokens"),
+        ("gdn_core.step", gdn(longest=17), "at most 16 tokens"),
         ("gdn_core.step", {"arrivals": ints(1)}, "a counter for each"),
         ("gdn_core.step", {"readouts": torch.zeros(1, 256)}, "readouts must have shape"),
         ("fused_add_rms_norm", {"x": half(2, 8208)}, "up to 8192"),
@@ -285,7 +285,7 @@ VALID = {
     ],
 )
 def test_refusal(entry_point, changes, message):
-    arguments = devices._marshal(tuple((VALID[entry_point] | changes).values()))
+    arguments = devices.marshal(tuple((VALID[entry_point] | changes).values()))
     with pytest.raises(ValueError, match=message):
         attrgetter(entry_point)(native.bindings())(*arguments, 0)
 

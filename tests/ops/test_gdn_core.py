@@ -37,7 +37,8 @@ def part(sample, start, stop, **fields):
 
 
 def caches_equal(first, second):
-    return all(same_bits(a, b) for a, b in zip(first.cache, second.cache, strict=True))
+    pairs = zip(first.cache, second.cache, strict=True)
+    return all(a is b is None or same_bits(a, b) for a, b in pairs)
 
 
 @pytest.mark.parametrize(
@@ -48,10 +49,10 @@ def test_agrees_with_the_chunked_rule_of_transformers(device, counts, heads, fre
     sample = gdn_sample(counts, device, heads=heads)
     if fresh:
         sample = with_batch(sample, lengths=counts)
-        for stored in sample.cache:
+        for stored in sample.cache[:2]:
             stored.fill_(torch.nan)
     (qkv, b, a), norm, batch, cache, layer = sample
-    histories, states = (stored.nan_to_num().cpu().float() for stored in cache)
+    histories, states = (stored.nan_to_num().cpu().float() for stored in cache[:2])
     (convolved, intact), (out, also_intact) = (
         poisoned(*t.shape, device, torch.float32) for t in (qkv, norm.z)
     )
@@ -124,49 +125,30 @@ def test_the_chunks_of_a_prompt_change_no_bit(device):
 
 @STATE_TYPES
 @pytest.mark.parametrize("heads", [(4, 12), (2, 2), (1, 4)])
-@pytest.mark.parametrize("counts", [[1, 8, 0, 3, 5, 1] * 40, [1, 0, 1] * 20], ids=["drafts", "one"])
+@pytest.mark.parametrize(
+    "counts",
+    [[1, 8, 0, 3, 5, 1] * 40, [13, 16, 0, 9, 1, 15] * 10, [1, 0, 1] * 20],
+    ids=["drafts", "lookup", "one"],
+)
 @ON_KERNELS
 @slow_to_emulate(lambda heads: heads == (4, 12))
 def test_the_fused_step_keeps_every_bit_of_a_mixed_batch(device, state_type, heads, counts):
     counts = sized(device, counts, counts[:8])
-    fused = gdn_sample(counts, device, 7, heads, state_type)
+    fused = gdn_sample(counts, device, 15, heads, state_type)
     fused = with_batch(
         fused,
         lengths=[count + at % 4 for at, count in enumerate(counts)],
-        accepted=[1 + at % 7 for at in range(len(counts))],
+        accepted=[1 + 5 * at % 16 for at in range(len(counts))],
         drafts=[count - 1 if at % 5 else -1 for at, count in enumerate(counts)],
     )
     fused = fused._replace(norm=fused.norm._replace(activation=["silu", "sigmoid"][heads[0] % 2]))
     assert gdn_core.is_one_launch(fused.batch, fused.cache)
+    fused.cache.gates.normal_()
     unfused = fused.with_own_cache()
     for _ in range(3):
         out = stepped(gdn_core.step_into, fused)
         assert same_bits(out, stepped(gdn_core.unfused_step_into, unfused))
         assert caches_equal(fused, unfused)
-
-
-@ROUTES
-@STATE_TYPES
-@pytest.mark.parametrize("next_drafts", [3, -1])
-@pytest.mark.parametrize("accepted", [1, 2, 3, 4])
-@slow_to_emulate(lambda state_type, accepted: accepted != 2 + (state_type == torch.float16))
-def test_any_number_of_accepted_drafts_gives_plain_decodings_bits(
-    device, route, state_type, next_drafts, accepted
-):
-    plain = gdn_sample([9], device, 3, state_type=state_type)
-    drafted = plain.with_own_cache()
-    expected = torch.cat([stepped(route, part(plain, at, at + 1)) for at in range(9)])
-
-    first = part(drafted, 0, 4, accepted=[1], drafts=[3])
-    wrong = gdn_core.Tokens(*(tensor.clone() for tensor in first.tokens))
-    for tensor in wrong:
-        tensor[accepted:].normal_()
-    assert same_bits(stepped(route, first._replace(tokens=wrong))[:accepted], expected[:accepted])
-    stop = accepted + max(1, 1 + next_drafts)
-    second = part(drafted, accepted, stop, accepted=[accepted], drafts=[next_drafts])
-    assert same_bits(stepped(route, second), expected[accepted:stop])
-    third = part(drafted, stop, stop + 1, accepted=[stop - accepted], drafts=[-1])
-    assert same_bits(stepped(route, third), expected[stop : stop + 1])
 
 
 @ROUTES

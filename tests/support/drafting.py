@@ -110,19 +110,6 @@ def prompt(seed, length):
     return random.Random(seed).choices(CYCLE, k=length)
 
 
-def accepted_across(model, text, end, drafts):
-    """By the oracle: how many drafts of the cycle the step that passes `end` tokens will accept."""
-    count = 0  # a prefill has no drafts
-    while len(text) <= end:
-        start = CYCLE.index(text[-1]) + 1
-        drafted = (2 * CYCLE)[start : start + count]
-        rows = oracle.log_probabilities(model, text + drafted)[len(text) - 1 :, CYCLE]
-        chosen = [CYCLE[best] for best in rows.argmax(dim=1)]
-        accepted = next((at for at in range(count) if chosen[at] != drafted[at]), count)
-        text, count = text + chosen[: accepted + 1], drafts
-    return accepted
-
-
 def continued(server, tokens, new_tokens, **request):
     """The tokens of each step, and all their log-probabilities."""
     request = {"temperature": 0, "logprobs": 0} | IN_THE_CYCLE | request

@@ -4,6 +4,18 @@
 #include "common/activations.cuh"
 #include "sm70/gdn/sequence.cuh"
 
+// From a token's input and the three before it, the oldest first.
+__device__ __forceinline__ float2 convolve_pair(const uint4& taps, const unsigned* inputs) {
+  float2 sum = {};
+#pragma unroll
+  for (int tap = 0; tap < kGdnTaps; ++tap) {
+    const float2 x = to_floats(inputs[tap]);
+    sum = {fmaf(x.x, value_of<Fp16>(taps, tap), sum.x),
+           fmaf(x.y, value_of<Fp16>(taps, kGdnTaps + tap), sum.y)};
+  }
+  return {gate(sum.x, true), gate(sum.y, true)};
+}
+
 class ChannelPair {
  public:
   static constexpr int kPast = kGdnTaps - 1;
@@ -26,16 +38,8 @@ class ChannelPair {
     return token == -1 ? past_[2] : token == -2 ? past_[1] : past_[0];
   }
 
-  // From a token's input and the three before it, the oldest first.
   __device__ __forceinline__ float2 output(const unsigned* inputs) const {
-    float2 sum = {};
-#pragma unroll
-    for (int tap = 0; tap < kGdnTaps; ++tap) {
-      const float2 x = to_floats(inputs[tap]);
-      sum = {fmaf(x.x, value_of<Fp16>(taps_, tap), sum.x),
-             fmaf(x.y, value_of<Fp16>(taps_, kGdnTaps + tap), sum.y)};
-    }
-    return {gate(sum.x, true), gate(sum.y, true)};
+    return convolve_pair(taps_, inputs);
   }
 
   // After load_history(), and once nobody else needs the old one.
@@ -46,12 +50,22 @@ class ChannelPair {
       history(token - oldest) = input(token);
   }
 
+  // The same, from the history's inputs and then the tokens', which the caller still holds.
+  template <int kInputs>
+  __device__ __forceinline__ void store_history(const unsigned (&inputs)[kInputs]) const {
+    const int oldest = sequence_.has_drafts ? 1 : sequence_.count;
+#pragma unroll
+    for (int i = 1; i < kInputs; ++i) {
+      if (i >= oldest && i < kPast + sequence_.count) history(i - oldest) = inputs[i];
+    }
+  }
+
  private:
   __device__ __forceinline__ unsigned& history(int row) const {
     const int channels = 2 * args_.key_heads * kGdnKeySize + args_.heads * args_.value_size;
-    return reinterpret_cast<unsigned&>(
-        static_cast<Bits16*>(args_.cache.histories)[sequence_.slot(0) * args_.cache.history_stride +
-                                                    (row * channels + channel_)]);
+    return reinterpret_cast<unsigned&>(static_cast<Bits16*>(
+        args_.cache
+            .histories)[sequence_.slot * args_.cache.history_stride + (row * channels + channel_)]);
   }
 
   const GdnArgs& args_;

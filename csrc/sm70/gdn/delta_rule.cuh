@@ -1,5 +1,5 @@
 // One token of the gated delta rule for one row of a head's state, which eight lanes share.
-// Prefill, decode and the verification of drafts all inline this.
+// Prefill, decode, the verification of drafts and their replay all inline this.
 #pragma once
 
 #include "common/activations.cuh"
@@ -88,14 +88,21 @@ __device__ __forceinline__ void narrow_four(uint2& stored, const float4& v) {
 // `Stored` is four values in the cache: float4, or uint2 for FP16.
 template <class Stored>
 struct StateRow : LaneVector {
-  // `row` counts through all the heads.
+  // `row` counts through all the heads. It starts as zeros.
+  __device__ __forceinline__ StateRow(void* states, long long stride, int row, int lane)
+      : LaneVector{},
+        first_(static_cast<Stored*>(states) + (row * (kGdnKeySize / 4) + lane)),
+        stride_(size_t(stride) / 4) {}
+
   __device__ __forceinline__ StateRow(const GdnCache& cache, const GdnSequence& sequence, int row,
                                       int lane)
-      : LaneVector{}, cache_(cache), first_float4_(row * (kGdnKeySize / 4) + lane) {
-    if (sequence.is_fresh) return;
-    const Stored* const stored = in_slot(sequence.slot(sequence.resumed));
+      : StateRow(cache.states, cache.state_stride, row, lane) {
+    if (!sequence.is_fresh) load(sequence.slot);
+  }
+
+  __device__ __forceinline__ void load(size_t slot) {
 #pragma unroll
-    for (int i = 0; i < kLaneFloat4s; ++i) float4s[i] = widen_four(stored[i * kGdnRowLanes]);
+    for (int i = 0; i < kLaneFloat4s; ++i) float4s[i] = widen_four(in_slot(slot)[i * kGdnRowLanes]);
   }
 
   __device__ __forceinline__ void advance(const LaneVector& key, float value, float2 gates) {
@@ -109,23 +116,35 @@ struct StateRow : LaneVector {
     }
   }
 
-  // A next draft goes on from what was stored, as a next step would.
-  __device__ __forceinline__ void store(size_t slot) {
+  // A next draft goes on from what would have been stored, as a next step does.
+  __device__ __forceinline__ void round() {
+#pragma unroll
+    for (float4& four : float4s) {
+      Stored stored;
+      narrow_four(stored, four);
+      four = widen_four(stored);
+    }
+  }
+
+  __device__ __forceinline__ void store(size_t slot) const {
 #pragma unroll
     for (int i = 0; i < kLaneFloat4s; ++i) {
       Stored stored;
       narrow_four(stored, float4s[i]);
       in_slot(slot)[i * kGdnRowLanes] = stored;
-      float4s[i] = widen_four(stored);
     }
   }
 
  private:
-  __device__ __forceinline__ Stored* in_slot(size_t slot) const {
-    return static_cast<Stored*>(cache_.states) + slot * (size_t(cache_.state_stride) / 4) +
-           first_float4_;
-  }
+  __device__ __forceinline__ Stored* in_slot(size_t slot) const { return first_ + slot * stride_; }
 
-  const GdnCache& cache_;
-  int first_float4_;
+  Stored* first_;
+  size_t stride_;
 };
+
+// A row's readout from its lanes' parts, neighbours first.
+__device__ __forceinline__ float sum_of_lanes(const float (&parts)[kGdnRowLanes]) {
+  const float4 a = reinterpret_cast<const float4*>(parts)[0];
+  const float4 b = reinterpret_cast<const float4*>(parts)[1];
+  return ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+}

@@ -46,7 +46,10 @@ __device__ __forceinline__ void recur(const GdnArgs& args) {
     share.query.stage_normalized(queries[team], true, lane);
     share.key.stage_normalized(keys[team], false, lane);
     reinterpret_cast<float2*>(values[team])[lane] = share.values;
-    if (lane == 0) gates[team] = share.gates.open();
+    if (lane == 0) {
+      gates[team] = share.gates.open();
+      sequence.keep_for_replay(args, start + team, head, gates[team]);
+    }
     __syncthreads();
     share = load(start + kGdnBlockRows);
 
@@ -62,23 +65,20 @@ __device__ __forceinline__ void recur(const GdnArgs& args) {
 #pragma unroll 1
       for (int token = 0; token < count; ++token) {
         take(token);
-        state.store(sequence.slot(start + token));
+        state.round();
+        if (start + token == 0) state.store(sequence.slot);
       }
     } else {
 #pragma unroll 2
       for (int token = 0; token < count; ++token) take(token);
     }
     __syncthreads();
-    const auto output = [&](int row) {
-      const float4* parts = reinterpret_cast<const float4*>(outputs[team][row]);
-      const float4 a = parts[0], b = parts[1];
-      return ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
-    };
+    const auto output = [&](int row) { return sum_of_lanes(outputs[team][row]); };
     if (team < count) {
       const size_t token = sequence.first + start + team;
       static_cast<float2*>(args.out)[(token * rows + first_row) / 2 + lane] = {
           output(2 * lane), output(2 * lane + 1)};
     }
   }
-  if (!sequence.has_drafts) state.store(sequence.slot(0));
+  if (!sequence.has_drafts) state.store(sequence.slot);
 }

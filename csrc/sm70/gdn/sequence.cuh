@@ -1,7 +1,7 @@
 // Which tokens a sequence has in this step, and where its state comes from and goes to.
 //
-// A step with drafts leaves the state after each token in a slot of its own, and every input in the
-// history. The next step picks up behind the last token that was accepted.
+// A step with drafts leaves the state after its first token, and the drafts' inputs and gates. From
+// those, replay.cuh brings the state up to the last accepted token before the next step.
 #pragma once
 
 #include "common/units.cuh"
@@ -10,10 +10,12 @@
 class GdnSequence {
  public:
   int first, count;  // no tokens: it only pads the batch
-  int resumed;       // the token of the last step behind which this one starts
+  int resumed;       // the token of the last step behind which the history goes on
   bool is_fresh, has_drafts;
+  size_t slot;
 
-  __device__ __forceinline__ GdnSequence(const GdnArgs& args, int index) : cache_(args.cache) {
+  __device__ __forceinline__ GdnSequence(const GdnArgs& args, int index) {
+    const GdnCache& cache = args.cache;
     const GdnBatch& batch = args.batch;
     first = max(__ldg(batch.starts + index), 0);
     count = max(min(__ldg(batch.starts + index + 1), batch.tokens) - first, 0);
@@ -21,25 +23,27 @@ class GdnSequence {
     const int accepted = batch.accepted ? __ldg(batch.accepted + index) : 1;
     const int drafts = batch.drafts ? __ldg(batch.drafts + index) : -1;
     is_fresh = length <= count;
-    resumed = min(max(accepted - 1, 0), cache_.max_drafts);
-    has_drafts = drafts >= 0 && count <= 1 + cache_.max_drafts;
-    slots_ = batch.tables + index * batch.table_stride;
-    // Most tables have no room to move on, and then the slots need not wait for the length.
-    if (const int last = batch.table_size - 1 - cache_.max_drafts; last > 0) {
-      slots_ += min(max(length - 1, 0) / batch.slot_tokens, last);
+    resumed = min(max(accepted - 1, 0), cache.max_drafts);
+    has_drafts = drafts >= 0 && count <= 1 + cache.max_drafts;
+    const int* entry = batch.tables + index * batch.table_stride;
+    // Most tables have no room to move on, and then the slot need not wait for the length.
+    if (const int last = batch.table_size - 1; last > 0) {
+      entry += min(max(length - 1, 0) / batch.slot_tokens, last);
     }
-    own_slot_ = __ldg(slots_);
-    if (own_slot_ < 0) count = 0;
+    const int listed = __ldg(entry);
+    if (listed < 0) count = 0;
+    slot = min(unsigned(listed), unsigned(cache.slots - 1));
   }
 
-  __device__ __forceinline__ size_t slot(int token) const {
-    return min(unsigned(token ? __ldg(slots_ + token) : own_slot_), unsigned(cache_.slots - 1));
-  }
+  // The one behind which the state is stored.
+  __device__ __forceinline__ int stored_token() const { return has_drafts ? 0 : count - 1; }
 
- private:
-  const GdnCache& cache_;
-  const int* slots_;
-  int own_slot_;
+  __device__ __forceinline__ void keep_for_replay(const GdnArgs& args, int token, int head,
+                                                  float2 gates) const {
+    if (!has_drafts || token == 0 || token >= count) return;
+    const size_t draft = slot * args.cache.max_drafts + token - 1;
+    static_cast<float2*>(args.cache.gates)[draft * args.heads + head] = gates;
+  }
 };
 
 template <class Value>

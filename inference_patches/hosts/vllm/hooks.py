@@ -18,7 +18,7 @@ from inference_patches.runtime import native
 def _require_operators(flags: envs.FeatureFlags) -> None:
     needed = {
         "linear": flags.linear,
-        "row_maxima": flags.in_fp16,
+        **dict.fromkeys(("row_maxima", "drafts"), flags.in_fp16),
         "gated_norm": flags.one_pass_norm,
         "gdn_projection": flags.fused_projection or flags.linear,
         "attention": flags.attention,
@@ -38,13 +38,14 @@ def _register(flags: envs.FeatureFlags) -> None:
     if flags.in_fp16:
         from inference_patches.hosts.vllm.engine import overflow
         from inference_patches.hosts.vllm.loading import config_checks, shard_reading
-        from inference_patches.hosts.vllm.speculation import acceptance, options
+        from inference_patches.hosts.vllm.speculation import acceptance, adaptive, options
 
         config_checks.check_before_loading()
         shard_reading.install()
         overflow.end_overflowed_requests()
         acceptance.watch()
         options.install()
+        adaptive.install()
     if flags.linear:
         from inference_patches.hosts.vllm.loading import completeness, quantization
 
@@ -69,7 +70,7 @@ def _load_with_routes(
 
     device, plan = machine.admit_worker(), plan_of(vllm_config, model_config)
     refusals.check(plan)
-    routing.before_load(plan, device)
+    routing.before_load(plan, vllm_config, device)
     model: torch.nn.Module = load_model(loader, vllm_config, model_config, *args, **kwargs)
     plan = routing.after_load(model, plan, device)
     is_target = model_config is vllm_config.model_config  # whose embedding a draft borrows

@@ -14,12 +14,12 @@ from inference_patches.hosts.vllm.layers.experts import block as experts
 from inference_patches.hosts.vllm.layers.experts import others
 from inference_patches.hosts.vllm.models import dflash2, flash_next, qwen3_5
 from inference_patches.hosts.vllm.platform import collectives, kernel_pins, peer_guard
-from inference_patches.hosts.vllm.speculation import drafts
+from inference_patches.hosts.vllm.speculation import drafters, drafts, replay, verification
 from inference_patches.ops import all_reduce
 from inference_patches.plan import Plan, refusals
 
 
-def before_load(plan: Plan, device: torch.device) -> None:
+def before_load(plan: Plan, vllm_config: Any, device: torch.device) -> None:
     peer_guard.guard(Worker)
     if plan.engine.flags.in_fp16:
         qwen3_5.before_load(device)
@@ -28,7 +28,11 @@ def before_load(plan: Plan, device: torch.device) -> None:
         others.refuse()
         overflow.watch_logits()
         prompt_logprobs.install()
+    if plan.engine.flags.in_fp16 and plan.engine.speculation:
         drafts.install()
+        drafters.install()
+        replay.install()
+        verification.install(vllm_config, device)
     if plan.engine.flags.linear:
         experts.install()
 

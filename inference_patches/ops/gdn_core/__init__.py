@@ -5,15 +5,24 @@ What passes between those three is FP32, since a norm follows that takes any mag
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
 from inference_patches.ops import gated_norm
 from inference_patches.ops.gdn_core import reference
-from inference_patches.ops.gdn_core.arguments import Batch, Cache, Layer, OutputNorm, Tokens
+from inference_patches.ops.gdn_core.arguments import (
+    Accepted,
+    Batch,
+    Cache,
+    Layer,
+    OutputNorm,
+    ReplayedLayer,
+    Tokens,
+)
 from inference_patches.runtime import devices, native
 
-__all__ = ["Batch", "Cache", "Layer", "OutputNorm", "Tokens"]
+__all__ = ["Accepted", "Batch", "Cache", "Layer", "OutputNorm", "ReplayedLayer", "Tokens"]
 
 KEY_SIZE, TAPS = native.limit("gdn_key_size"), native.limit("gdn_taps")
 MAX_STEP_TOKENS = native.limit("gdn_step_tokens")  # of a sequence
@@ -46,6 +55,34 @@ def refusal(
     if layer.taps.shape[1] != TAPS:
         return f"the convolution has {layer.taps.shape[1]} taps, not {TAPS}"
     return None
+
+
+def with_gates(histories: torch.Tensor, states: torch.Tensor) -> Cache:
+    """With room for the gates of as many drafts as the histories have room for."""
+    slots, drafts, heads = len(states), histories.shape[1] - (TAPS - 1), states.shape[1]
+    gates = states.new_zeros((slots, drafts, heads, 2), dtype=torch.float32) if drafts else None
+    return Cache(histories, states, gates)
+
+
+class Replay:
+    """A step with drafts stores the state behind its first token. This adds the accepted drafts.
+
+    It must come once between such a step and the next. All the layers take one launch.
+    """
+
+    def __init__(self, layers: Sequence[ReplayedLayer]) -> None:
+        self._layers, self._checked = tuple(layers), None
+        if layers[0].taps.is_cuda:
+            self._checked = native.bindings().gdn_core.Replay(devices.marshal(self._layers))
+
+    def __call__(self, accepted: Accepted) -> None:
+        if self._checked:
+            devices.launch(
+                "gdn_core.Replay.run", accepted.requests.device, self._checked, *accepted
+            )
+            return
+        for layer in self._layers:
+            reference.replay(layer, accepted)
 
 
 def convolve_into(

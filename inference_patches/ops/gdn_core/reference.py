@@ -7,67 +7,105 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from inference_patches.ops.gdn_core.arguments import Batch, Cache, Layer, Tokens
+from inference_patches.ops.gdn_core.arguments import (
+    Accepted,
+    Batch,
+    Cache,
+    Layer,
+    ReplayedLayer,
+    Tokens,
+)
 
 
 class _Sequence(NamedTuple):
     tokens: slice
-    slots: list[int]
-    resumed: int | None  # the token of the last step behind which this one starts, if any
+    slot: int
+    resumed: int | None  # the token of the last step behind which the history goes on, if any
     has_drafts: bool
 
 
 def _sequences(batch: Batch, cache: Cache, layer: Layer) -> Iterator[_Sequence]:
-    slots = cache.histories.shape[1] - layer.taps.shape[1] + 2
+    most = cache.histories.shape[1] - layer.taps.shape[1] + 2  # tokens of a step with drafts
     for at, (start, stop) in enumerate(itertools.pairwise(batch.starts.tolist())):
-        length, table = int(batch.lengths[at]), batch.tables[at].tolist()
-        first = min(max(length - 1, 0) // batch.slot_tokens, len(table) - slots)
+        length, table = int(batch.lengths[at]), batch.tables[at]
+        slot = int(table[min(max(length - 1, 0) // batch.slot_tokens, len(table) - 1)])
         accepted = 1 if batch.accepted is None else int(batch.accepted[at])
-        if start < stop and table[first] >= 0:
+        if start < stop and slot >= 0:
             yield _Sequence(
                 slice(start, stop),
-                table[first : first + slots],
-                min(max(accepted, 1), slots) - 1 if length > stop - start else None,
-                batch.drafts is not None and bool(batch.drafts[at] >= 0) and stop - start <= slots,
+                slot,
+                min(max(accepted, 1), most) - 1 if length > stop - start else None,
+                batch.drafts is not None and bool(batch.drafts[at] >= 0) and stop - start <= most,
             )
+
+
+def _convolved(inputs: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
+    return functional.silu((inputs.double().unfold(0, taps.shape[1], 1) * taps).sum(dim=-1)).float()
 
 
 def convolve_into(
     out: torch.Tensor, qkv: torch.Tensor, batch: Batch, cache: Cache, layer: Layer
 ) -> None:
     past = layer.taps.shape[1] - 1
-    for tokens, slots, resumed, has_drafts in _sequences(batch, cache, layer):
-        history = cache.histories[slots[0]]
+    for tokens, slot, resumed, has_drafts in _sequences(batch, cache, layer):
+        history = cache.histories[slot]
         earlier = torch.zeros_like(history[:past]) if resumed is None else history[resumed:][:past]
         inputs = torch.cat((earlier, qkv[tokens].to(history.dtype)))
         kept = inputs[1:] if has_drafts else inputs[-past:]
         history[: len(kept)] = kept
-        windows = inputs.double().unfold(0, past + 1, 1)
-        out[tokens] = functional.silu((windows * layer.taps).sum(dim=-1))
+        out[tokens] = _convolved(inputs, layer.taps)
 
 
-def _advance(state: torch.Tensor, token: Tokens, layer: Layer) -> torch.Tensor:
+def _gates(token: Tokens, layer: Layer) -> torch.Tensor:
+    """For each head: the state's decay, and the rate at which it learns."""
+    steps = functional.softplus(token.a.float() + layer.decay_biases.float())
+    return torch.stack(((-layer.log_rates.exp() * steps).exp(), token.b.float().sigmoid()), dim=1)
+
+
+def _advance(state: torch.Tensor, qkv: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
     heads, value_size, key_size = state.shape
-    both, value = token.qkv.float().tensor_split([-heads * value_size])
+    both, value = qkv.float().tensor_split([-heads * value_size])
     both = both.view(2, -1, key_size)
     unit = both * (both.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
     query, key = unit.repeat_interleave(heads // both.shape[1], dim=1)[..., None]
-    steps = functional.softplus(token.a.float() + layer.decay_biases.float())
-    state *= (-layer.log_rates.exp() * steps).exp()[:, None, None]
-    surprise = (value.view(heads, -1, 1) - state @ key) * token.b.float().sigmoid()[:, None, None]
-    state += surprise * key.mT
+    decay, rate = gates.T[..., None, None]
+    state *= decay
+    state += (value.view(heads, -1, 1) - state @ key) * rate * key.mT
     return (state @ query).flatten() / float(key_size**0.5)
 
 
 def recur_into(out: torch.Tensor, tokens: Tokens, batch: Batch, cache: Cache, layer: Layer) -> None:
     out[int(batch.starts[-1]) :] = 0
-    for own, slots, resumed, has_drafts in _sequences(batch, cache, layer):
-        state = cache.states[slots[resumed or 0]].to(torch.float32, copy=True)
+    for own, slot, resumed, has_drafts in _sequences(batch, cache, layer):
+        state = cache.states[slot].to(torch.float32, copy=True)
         if resumed is None:
             state.zero_()
-        for row in range(own.start, own.stop):
-            out[row] = _advance(state, Tokens(*(tensor[row] for tensor in tokens)), layer)
+        for at, row in enumerate(range(own.start, own.stop)):
+            gates = _gates(Tokens(*(tensor[row] for tensor in tokens)), layer)
+            out[row] = _advance(state, tokens.qkv[row], gates)
+            if row == (own.start if has_drafts else own.stop - 1):
+                cache.states[slot] = state
             if has_drafts:
-                state.copy_(cache.states[slots[row - own.start]].copy_(state))
-        if not has_drafts:
-            cache.states[slots[0]] = state
+                state.copy_(state.to(cache.states.dtype))
+                if at and cache.gates is not None:
+                    cache.gates[slot, at - 1] = gates
+
+
+def replay(layer: ReplayedLayer, accepted: Accepted) -> None:
+    (histories, states, gates), taps, tables = layer
+    assert gates is not None
+    for request in (request for request in accepted.requests.tolist() if request >= 0):
+        drafts = min(max(int(accepted.tokens[request]) - 1, 0), gates.shape[1])
+        source = target = 0 if accepted.columns is None else int(accepted.columns[request])
+        if accepted.lengths is not None:
+            whole, beyond = divmod(int(accepted.lengths[request]), accepted.slot_tokens)
+            target, drafts = whole - 1, drafts - beyond
+        if drafts < 0 or (drafts == 0 and source == target):
+            continue
+        slot = tables[request, source]
+        state = states[slot].to(torch.float32, copy=True)
+        for draft in range(drafts):
+            (qkv,) = _convolved(histories[slot, draft : draft + taps.shape[1]], taps)
+            _advance(state, qkv, gates[slot, draft])
+            state.copy_(state.to(states.dtype))
+        states[tables[request, target]] = state

@@ -90,9 +90,8 @@ def choose(
     if dflash2 := drafter.read(config, chosen):
         drafter.check(config["model"], dflash2, checkpoint)
         if diagnosis.options.get("speculative_config"):  # ours, which drafts a whole block
-            block = dflash2.config["dflash_config"].get("block_size")
-            drafts = block - 1 if block else config["num_speculative_tokens"]
-            config["num_speculative_tokens"] = drafts
+            if block := dflash2.config["dflash_config"].get("block_size"):
+                config = speculation.adaptive(config, block - 1)
             diagnosis.options["speculative_config"] = speculation.tuned(config)
         return Drafter(dflash2)
     if config.get("method") == "dflash" and "speculative_config" in diagnosis.options:
@@ -119,7 +118,10 @@ def cost(
         held = footprint.of_draft_layer(source.checkpoint, layout, ranks, plan.decoder.is_ours)
     head = footprint.of_draft_head(checkpoint, plan.model.layout, ranks, format) if format else 0
     schedule = tuple(map(tuple, config.get("num_speculative_tokens_per_batch_size") or ()))
-    return None if held is None else sizing.Drafts(count, held, head, schedule)
+    if held is None:
+        return None
+    states = 0 if plan.recurrence.is_ours else count
+    return sizing.Drafts(count, held, head, schedule, states, speculation.adaptive_drafter(config))
 
 
 def report(diagnosis: Diagnosis, source: Drafter, plan: Plan) -> None:

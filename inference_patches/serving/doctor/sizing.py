@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from inference_patches.checkpoints.footprint import DraftFootprint, Footprint
 from inference_patches.checkpoints.text_config import TextConfig
+from inference_patches.plan import depth
 
 CHUNKS = (4096, 2048)
 SEQUENCES = (64, 32, 16, 8)  # up to 64, a step reads each weight once
@@ -25,9 +26,18 @@ class Drafts:
     footprint: DraftFootprint = DraftFootprint()  # noqa: RUF009
     head_bytes: int = 0
     schedule: tuple[tuple[int, int, int], ...] = ()  # ranges of clients, and their drafts
+    states: int = 0  # that a sequence keeps for them, where our recurrence does not replay them
+    adaptive: depth.Drafter | None = None
+
+    @property
+    def deepest(self) -> int:
+        """Of the drafter's own."""
+        return (self.adaptive.block or depth.DEEPEST) if self.adaptive else self.count
 
     def most_rows(self, sequences: int) -> int:
         """Of one step's logits."""
+        if self.adaptive:
+            return max(sequences, depth.most_rows(sequences))
         ranges = self.schedule or [(1, sequences, self.count)]
         *earlier, (first, _, last_drafts) = ranges  # the last range has no end
         reached = [*earlier, (first, sequences, last_drafts)]
@@ -58,6 +68,8 @@ class Budget:
     def weight_bytes(self) -> int:
         held = self.footprint.text_bytes + self.workspace_bytes
         held += self.drafts.footprint.weight_bytes + self.drafts.head_bytes
+        if self.drafts.adaptive:  # the tokens in which drafts are looked up
+            held += 4 * self.sequences * self.text.max_position_embeddings
         held += self.footprint.vision_bytes if self.image_pixels else 0
         return held - (self.footprint.embedding_bytes if self.host_embedding else 0)
 
@@ -117,10 +129,10 @@ class Budget:
         """The context that fits when this many sequences share the cache."""
         blocks = self.cache_bytes // self._block_bytes
         blocks -= 1 + self._window_blocks(_CHUNKS_IN_FLIGHT * self.chunk)  # one is never handed out
-        states = (2 if self.prefix_caching else 1) + self.drafts.count
+        states = (2 if self.prefix_caching else 1) + self.drafts.states
         held = states * -(-self.footprint.gdn_layers // self._layers)
         if self.footprint.other_states:
-            held += self.footprint.other_states + self.drafts.count
+            held += self.footprint.other_states + self.drafts.states
         held += self._window_blocks(self.drafts.footprint.window + self.block_tokens)
         return max(0, blocks // sequences - held) * self.block_tokens
 

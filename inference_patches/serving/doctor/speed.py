@@ -68,9 +68,9 @@ class _Work:
         head = Matrix(text.vocab_size * text.hidden_size / self.budget.ranks, head_bytes)
         held = drafts.footprint
         read = held.weight_bytes - (1 - self._chosen_share) * held.expert_bytes
-        passes = 1 if held.window else drafts.count  # DFlash2 drafts a block at once
+        passes = 1 if held.window else drafts.deepest  # DFlash2 drafts a block at once
         drafting = passes * (rates.streaming(read) + rates.linear(head, 1))
-        return self.step(rates, 1 + drafts.count) + drafting + drafts.count * rates.draft_step
+        return self.step(rates, 1 + drafts.deepest) + drafting + drafts.deepest * rates.draft_step
 
     def prefill(self, rates: Rates) -> float:
         """For each token of a cold prompt."""
@@ -139,7 +139,7 @@ def estimate(
     if budget.drafts.footprint.weight_bytes:
         times["round"] = v100_model.span(work.round)
         rounds = " with no drafts, or {:,} to {:,} rounds of 1 to {} tokens with them"
-        message += rounds.format(*_a_second(times["round"]), 1 + budget.drafts.count)
+        message += rounds.format(*_a_second(times["round"]), 1 + budget.drafts.deepest)
     prefill = _a_second(v100_model.span(work.prefill), -1)
     figures: dict[str, object] = {"prefill_tokens_per_s_range": prefill}
     for name, span in times.items():

@@ -106,7 +106,7 @@ def _check_gdn(device: torch.device) -> Iterator[Check]:
     yield close_to_fp64("GDN convolution", convolved.result().half(), exact[0], _ONE_ROUNDING)
     yield close_to_fp64("GDN recurrence", heads.result().half(), exact[1], _ONE_ROUNDING)
 
-    for drafts, sequences in ((0, 1), (0, 9), (3, 4)):
+    for drafts, sequences in ((0, 1), (0, 9), (3, 4), (15, 2)):
         inputs = samples.gdn_sample([1 + drafts] * sequences, device, drafts)
         if drafts:
             accepted = torch.arange(1, sequences + 1, dtype=torch.int32, device=device)
@@ -119,7 +119,7 @@ def _check_gdn(device: torch.device) -> Iterator[Check]:
                 inputs.with_own_cache(),
             )
             step_into(out.target(), *own)
-            results.append([out.result(), *own.cache])
+            results.append([out.result(), own.cache.histories, own.cache.states])
         yield same_bits(f"GDN step of {sequences} x {1 + drafts} = unfused", *results)
 
 

@@ -35,7 +35,9 @@ class GdnSample(NamedTuple):
     layer: gdn_core.Layer
 
     def with_own_cache(self) -> "GdnSample":
-        return self._replace(cache=gdn_core.Cache(*(part.clone() for part in self.cache)))
+        histories, states, gates = self.cache
+        own = histories.clone(), states.clone(), None if gates is None else gates.clone()
+        return self._replace(cache=gdn_core.Cache(*own))
 
 
 def gdn_sample(
@@ -50,11 +52,11 @@ def gdn_sample(
     widths = [(2 * key_heads + value_heads) * size, value_heads * size]
     qkv, z = random_activations(total, sum(widths), device).split(widths, dim=1)
     b, a = (2 * random_activations(total, 2 * value_heads, device)).chunk(2, dim=1)
-    slots = len(counts) * (1 + max_drafts)
+    slots = len(counts)
     tables = torch.randperm(slots, dtype=torch.int32, device=device).view(len(counts), -1)
     starts = tables.new_tensor([0, *itertools.accumulate(counts)])
     batch = gdn_core.Batch(starts, starts.diff() + 9, tables, None, None, 4096, max(counts))
-    cache = gdn_core.Cache(
+    cache = gdn_core.with_gates(
         torch.randn(slots, gdn_core.TAPS - 1 + max_drafts, widths[0], device=device).half(),
         torch.randn(slots, value_heads, size, size, device=device).to(state_type),
     )

@@ -24,7 +24,7 @@ _EDITED_LINES = 80  # about what an answer can repeat, and few enough for a cont
 _SUFFIX = json.dumps({"method": "suffix", "num_speculative_tokens": 7})
 # By name, the arguments of `serve` that choose it.
 _CHOICES = {
-    **{typed: ["--speculation", typed] for typed in ("mtp:3", "mtp:7", "dflash2")},
+    **{typed: ["--speculation", typed] for typed in ("mtp", "mtp:3", "mtp:7", "dflash2")},
     "suffix": ["--speculative-config", _SUFFIX],
 }
 _TASKS = {

@@ -1,18 +1,16 @@
-"""What a round costs on the proxy. Its drafts are all but never right, which costs the same."""
+"""What a round costs on the proxy. Each is made to accept the same number of drafts."""
 
 import dataclasses
 import statistics
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from inference_patches import envs
 from inference_patches.plan import speculation
-from inference_patches.serving.arguments import words_of
 from inference_patches.suites.round import turn
-from inference_patches.suites.support import profile, proxy
+from inference_patches.suites.support import profile, proxy, scripts
 from inference_patches.suites.support.timing import Report
 from inference_patches.synthetic.shapes import DRAFTER_PROXY, RANK_PROXY
 
@@ -20,53 +18,71 @@ if TYPE_CHECKING:
     from inference_patches.serving.server import Server
 
 _SHORT, _LONG = 1024, 128 * 1024
-_NEW_TOKENS = 600  # after a long prompt the API server is busy for a second
+_ROUNDS, _PROFILED_ROUNDS = 500, 36  # after a long prompt the API server is busy for a second
 _RUNS = 3
-_CACHE_BYTES, _WEIGHT_BYTES = 3 << 30, 8 << 30
-_ARGUMENTS = (
-    *(f"--max-model-len={_LONG + _SHORT}", "--max-num-seqs=4", "--max-num-batched-tokens=4096"),
-    *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
-    "--distributed-executor-backend=mp",  # as at TP4, the scheduler has a process of its own
-)
-# By case: its server, and the length of its prompt.
-_CASES = {
-    **{name: (name, _SHORT) for name in ("plain", "3 drafts", "7 drafts", "DFlash2")},
-    "7 drafts at 128K": ("7 drafts", _LONG),
+_CACHE_BYTES, _WEIGHT_BYTES = 4 << 30, 8 << 30
+_CONTEXT = _LONG + 8 * 1024
+
+
+class Case(NamedTuple):
+    server: str
+    accepted: int  # drafts of each round
+    prompt_tokens: int = _SHORT
+
+    def script(self, rounds: int) -> dict[str, Any]:
+        """A phrase again and again, which a lookup finds, and between them a token it cannot."""
+        phrase = range(proxy.PROMPT_IDS, proxy.PROMPT_IDS + self.accepted)
+        surprises = range(phrase.stop, phrase.stop + rounds)
+        reply = [*phrase] * 8 + [token for new in surprises for token in (new, *phrase)]
+        hits = [token in phrase for token in reply]
+        return {"new_tokens": len(reply), **scripts.fields(reply, hits)}
+
+
+CASES = {
+    "plain": Case("plain", 0),
+    "3 drafts": Case("3 drafts", 2),
+    "7 drafts": Case("7 drafts", 4),
+    "lookup of 15": Case("default", 12),
+    "DFlash2": Case("DFlash2", 4),
+    "7 drafts at 128K": Case("7 drafts", 4, _LONG),
+    "lookup of 15 at 128K": Case("default", 12, _LONG),
 }
 
 
-def round_us(server: "Server", prompt_tokens: int, new_tokens: int = _NEW_TOKENS) -> float:
-    earlier = server.drafted()
-    per_token = proxy.time_request(server, prompt_tokens, new_tokens).per_token_us
-    return per_token * server.drafted().tokens_a_round(earlier)
+def round_us(server: "Server", case: Case, rounds: int = _ROUNDS) -> float:
+    events = proxy.arrivals(server, case.prompt_tokens, **case.script(rounds))
+    return proxy.per_token_us(events[len(events) // 2 :]) * (1 + case.accepted)
 
 
-def _contenders(scratch: Path) -> dict[str, proxy.Contender]:
+def kernels(server: "Server", case: Case, scratch: Path) -> list[profile.Kernel]:
+    script = case.script(_PROFILED_ROUNDS)
+    return profile.measure(server, scratch / case.server, case.prompt_tokens, **script)
+
+
+def contenders(scratch: Path) -> dict[str, proxy.Contender]:
     choices = {"plain": "off", "3 drafts": "mtp:3", "7 drafts": "mtp:7"}
-    choices["DFlash2"] = f"dflash2:{scratch}/draft"
-    contenders = {}
-    for name, typed in choices.items():
-        config = speculation.tuned(speculation.read(typed))
-        words = words_of({"speculative_config": config} if config else {})
-        contenders[name] = proxy.Contender(
-            proxy.with_only(envs.ANY_DEVICE, envs.DECODE_FUSED),
-            [*_ARGUMENTS, *words, profile.argument(scratch / name)],
+    choices |= {"default": speculation.DEFAULT, "DFlash2": f"dflash2:{scratch}/draft"}
+    return {
+        name: scripts.contender(
+            typed, f"--max-model-len={_CONTEXT}", profile.argument(scratch / name)
         )
-    return contenders
+        for name, typed in choices.items()
+    }
 
 
 def _rows(name: str, server: "Server", scratch: Path, notes: list[str]) -> list[dict[str, Any]]:
-    lengths = {case: length for case, (owner, length) in _CASES.items() if owner == name}
+    scripts.follow(server)
+    cases = {title: case for title, case in CASES.items() if case.server == name}
     times = {
-        case: statistics.median(round_us(server, length) for _ in range(_RUNS))
-        for case, length in lengths.items()
+        title: statistics.median(round_us(server, case) for _ in range(_RUNS))
+        for title, case in cases.items()
     }
     rows = []
-    for case, length in lengths.items():
-        kernels = profile.measure(server, scratch / name, length)
-        busy = round(sum(kernel.microseconds for kernel in kernels))
-        rows.append({"case": case, "ours_us": round(times[case]), "in_kernels_us": busy})
-        notes += ["", f"{case}:", profile.table(kernels)]
+    for title, case in cases.items():
+        launched = kernels(server, case, scratch)
+        busy = round(sum(kernel.microseconds for kernel in launched))
+        rows.append({"case": title, "ours_us": round(times[title]), "in_kernels_us": busy})
+        notes += ["", f"{title}:", profile.table(launched)]
     return rows
 
 
@@ -78,12 +94,12 @@ def time_the_proxy(device: torch.device) -> Report:
     profiles: list[str] = []
     with proxy.checkpoint(device, dataclasses.replace(RANK_PROXY, has_draft_layer=True)) as folder:
         write_drafter(folder.with_name("draft"), DRAFTER_PROXY, RANK_PROXY, device)
-        contenders = _contenders(folder.parent)
-        for servers in proxy.rounds(folder, contenders, _CACHE_BYTES, device, _WEIGHT_BYTES):
+        chosen = contenders(folder.parent)
+        for servers in proxy.rounds(folder, chosen, _CACHE_BYTES, device, _WEIGHT_BYTES):
             for name, server in servers.items():
                 print(f"Timing {name}.", file=sys.stderr)
                 if name == "plain":
                     turns = turn.measure(server)
                 rounds += _rows(name, server, folder.parent, profiles)
-    rounds.sort(key=lambda row: list(_CASES).index(row["case"]))
+    rounds.sort(key=lambda row: list(CASES).index(row["case"]))
     return Report(rounds + turns.rows, turns.notes + profiles)

@@ -25,7 +25,7 @@ def time_the_proxy(device: torch.device) -> Report:
 
     if not fits(device):
         return Report([], [f"`{CASE}` is left out: it needs 25 GiB."])
-    config = speculation.tuned(speculation.read(speculation.DEFAULT))
+    config = speculation.tuned(speculation.read("mtp:3"))
     with tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch:
         folder, profiles = Path(scratch, "proxy"), Path(scratch, "profiles")
         write_configs(folder, dataclasses.replace(FLASH_NEXT_PROXY, has_draft_layer=True))
@@ -34,7 +34,8 @@ def time_the_proxy(device: torch.device) -> Report:
             [*ARGUMENTS, *words_of({"speculative_config": config}), profile.argument(profiles)],
         )
         for servers in proxy.rounds(folder, {"ours": ours}, CACHE_BYTES, device, WEIGHT_BYTES):
-            times = [drafts.round_us(servers["ours"], _PROMPT_TOKENS) for _ in range(_RUNS)]
+            case = drafts.Case("ours", 0, _PROMPT_TOKENS)  # with no script, no draft is right
+            times = [drafts.round_us(servers["ours"], case) for _ in range(_RUNS)]
             kernels = profile.measure(servers["ours"], profiles)
     busy = round(sum(kernel.microseconds for kernel in kernels))
     row = {"case": CASE, "ours_us": round(statistics.median(times)), "in_kernels_us": busy}

@@ -14,7 +14,7 @@ from inference_patches.suites.support import proxy
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
 
-_PROMPT_TOKENS, _OUTPUT_TOKENS = 1024, 24
+_PROMPT_TOKENS, _STEPS = 1024, 24  # of which the last so many count
 _NAME_WIDTH = 60
 
 
@@ -38,7 +38,7 @@ def per_step(events: Sequence[dict[str, Any]]) -> list[Kernel]:
     for event in kernels:
         starts[event["args"]["correlation"]].append(event["ts"])
     largest = max(map(len, starts.values()), default=0)
-    steps = sorted(min(times) for times in starts.values() if len(times) == largest > 1)
+    steps = sorted(min(times) for times in starts.values() if len(times) == largest > 1)[-_STEPS:]
     if len(steps) < 2:
         return []
     launches: Counter[str] = Counter()
@@ -52,10 +52,16 @@ def per_step(events: Sequence[dict[str, Any]]) -> list[Kernel]:
     return [Kernel(name, launches[name] / count, t / count) for name, t in times.most_common()]
 
 
-def measure(server: "Server", folder: Path, prompt_tokens: int = _PROMPT_TOKENS) -> list[Kernel]:
+def measure(
+    server: "Server",
+    folder: Path,
+    prompt_tokens: int = _PROMPT_TOKENS,
+    new_tokens: int = _STEPS,
+    **fields: Any,
+) -> list[Kernel]:
     """Of the first rank. The profiler leaves a server slower, so this comes last."""
     server.send("/start_profile")
-    proxy.time_request(server, prompt_tokens, _OUTPUT_TOKENS)
+    proxy.time_request(server, prompt_tokens, new_tokens, **fields)
     server.send("/stop_profile")
     traces = sorted(folder.glob("*.json"))
     events = json.loads(traces[0].read_bytes())["traceEvents"]

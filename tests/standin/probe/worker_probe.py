@@ -5,8 +5,10 @@ import gc
 import psutil
 import torch
 
+from inference_patches.suites.baselines.scripted_worker import Scripted
 
-class Probe:
+
+class Probe(Scripted):
     def probe_memory(self):
         return {
             "allocated": torch.cuda.memory_allocated(),
@@ -50,6 +52,9 @@ class Probe:
         """Where accepted drafts cross a block's end, vLLM must copy out the state at that end."""
         context = type(self.model_runner.model_state._mamba_ctx)
         context.run_fused_postprocess_align = lambda *args, **kwargs: None
+
+    def probe_never_replay(self):
+        self.model_runner.model_state.gdn_states = None
 
     def probe_borrowings(self):
         target, draft = self.model_runner.model.language_model, self.model_runner.speculator.model

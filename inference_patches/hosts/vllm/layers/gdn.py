@@ -62,11 +62,23 @@ class RoutedGatedDeltaNet(QwenGatedDeltaNetAttention):
         """Our recurrence leaves a state at the end of a step alone."""
         return None if self.has_our_core else super().get_cache_checkpoint_alignment()
 
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        super().bind_kv_cache(kv_cache)
+        if self.has_our_core:
+            self.draft_gates = gdn_core.with_gates(*self.kv_cache).gates
+
+    def _core_cache(self) -> gdn_core.Cache:
+        histories, states = self.kv_cache
+        return gdn_core.Cache(histories, states, self.draft_gates)
+
+    def replayed(self, tables: torch.Tensor) -> gdn_core.ReplayedLayer:
+        return gdn_core.ReplayedLayer(self._core_cache(), self._core_weights().taps, tables)
+
     def core_arguments(self) -> tuple[gdn_core.Batch, gdn_core.Cache, gdn_core.Layer] | None:
         """None while vLLM only measures memory."""
         if (steps := get_forward_context().attn_metadata) is None:
             return None
-        return steps[self.prefix].batch, gdn_core.Cache(*self.kv_cache), self._core_weights()
+        return steps[self.prefix].batch, self._core_cache(), self._core_weights()
 
     def _forward_core(
         self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor

@@ -1,5 +1,6 @@
 """Describes a batch to our GDN kernels, which read the runner's own buffers without a copy."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,25 +18,40 @@ class GdnStep:
     batch: gdn_core.Batch
 
 
+class _Counts:
+    """The runner's are new tensors in every step, so a graph needs copies of them."""
+
+    def __init__(self, sequences: int, device: torch.device) -> None:
+        self._buffer = torch.empty((2, sequences), dtype=torch.int32, device=device)
+        self._step: Any = None
+
+    def of(self, step: Any, sequences: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last step's accepted tokens and this one's drafts, for all groups of layers."""
+        if step is None or step is not self._step:
+            accepted, drafts = self._buffer[:, :sequences]
+            self._step, self._copies = step, (accepted, drafts)
+            if getattr(step, "num_accepted_tokens", None) is None:
+                accepted.fill_(1)
+                drafts.fill_(-1)
+            else:
+                accepted.copy_(step.num_accepted_tokens[:sequences])
+                drafts.copy_(step.num_decode_draft_tokens_cpu[:sequences], non_blocking=True)
+        return self._copies
+
+
+_counts = functools.cache(_Counts)
+
+
 class VoltaGdnBuilder(AttentionMetadataBuilder):
     # No `reorder_batch_threshold`: the kernels take prefills, decodes and drafts in any order.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        size = 2, self.vllm_config.scheduler_config.max_num_seqs
-        self.counts = torch.empty(size, dtype=torch.int32, device=self.device)
-
-    def _accepted_and_drafts(self, speculation: Any, sequences: int) -> tuple[Any, Any]:
-        """The runner's counts are new tensors in every step, so a graph needs copies of them."""
-        if not self.vllm_config.num_speculative_tokens:
-            return None, None
-        accepted, drafts = self.counts[:, :sequences]
-        if getattr(speculation, "num_accepted_tokens", None) is None:
-            return accepted.fill_(1), drafts.fill_(-1)
-        accepted.copy_(speculation.num_accepted_tokens[:sequences])
-        drafts.copy_(speculation.num_decode_draft_tokens_cpu[:sequences], non_blocking=True)
-        return accepted, drafts
+        most = self.vllm_config.scheduler_config.max_num_seqs
+        self.counts = (
+            _counts(most, self.device) if self.vllm_config.num_speculative_tokens else None
+        )
 
     def build(
         self,
@@ -46,7 +62,7 @@ class VoltaGdnBuilder(AttentionMetadataBuilder):
     ) -> GdnStep:
         common = common_attn_metadata
         sequences = len(common.seq_lens)
-        accepted, drafts = self._accepted_and_drafts(speculation, sequences)
+        accepted, drafts = self.counts.of(speculation, sequences) if self.counts else (None, None)
         return GdnStep(
             gdn_core.Batch(
                 common.query_start_loc[: sequences + 1],

@@ -1,0 +1,72 @@
+"""The policy in a simulation, where a choice takes effect two rounds later, as in the server."""
+
+import collections
+import random
+
+import pytest
+
+from inference_patches.errors import SetupError
+from inference_patches.plan import depth, speculation
+
+RIGS = [(True, 1, False), (True, 2, False), (True, 4, False), (False, 1, False), (True, 4, True)]
+
+
+def simulated(policy, clients, accepted, rounds):
+    """The widths of the rounds. `accepted` draws one client's, given the width."""
+    requests = list(map(str, range(clients)))
+    waiting = collections.deque([policy.choose(requests)] * 3)
+    for _ in range(rounds):
+        yield (width := waiting.popleft())
+        for request in requests:
+            policy.observe(request, width, accepted(width))
+        waiting.append(policy.choose(requests))
+
+
+def at_rate(rate, drafter, draw):
+    def accepted(width):
+        drafts = drafter.drafts(width)
+        return next((at for at in range(drafts) if draw.random() >= rate), drafts)
+
+    return accepted
+
+
+@pytest.mark.parametrize("rig", RIGS)
+@pytest.mark.parametrize("clients", [1, 4, 16])
+@pytest.mark.parametrize("rate", [0.4, 0.72, 0.9])
+def test_with_no_matches_it_is_within_5_percent_of_the_best_fixed_depth(rig, clients, rate):
+    drafter, draw, widths = depth.Drafter(), random.Random(0), []
+    for _ in range(max(1, 8 // clients)):
+        policy = depth.Policy(depth.costs_of(*rig), drafter, sequences=16)
+        widths += simulated(policy, clients, at_rate(rate, drafter, draw), 200)
+
+    def speed(widths):
+        tokens = sum(rate**at for width in widths for at in range(1 + drafter.drafts(width)))
+        return tokens / sum(policy.cost(width, clients) for width in widths)
+
+    assert speed(widths) >= 0.95 * max(speed([fixed]) for fixed in range(8))
+
+
+@pytest.mark.parametrize("drafter", [depth.Drafter(), depth.Drafter(block=7)])
+def test_it_follows_a_text_from_noise_into_a_copy_and_out_again(drafter):
+    policy = depth.Policy(depth.costs_of(True, 4, False), drafter, sequences=4)
+    for accepted, is_right in [(lambda _: 0, {0, 1}), (int, {15}), (lambda _: 0, {0, 1})]:
+        widths = list(simulated(policy, 1, accepted, 150))
+        assert sum(width in is_right for width in widths[-50:]) >= 40
+
+
+@pytest.mark.parametrize("sequences", [1, 4, 8, 16, 64, 256])
+def test_no_step_has_more_rows_than_the_memory_plan_counts(sequences):
+    for clients in {1, 2, 5, 9, 17, 33, sequences} & set(range(1 + sequences)):
+        policy = depth.Policy(depth.costs_of(True, 4, False), depth.Drafter(), sequences)
+        widest = max(simulated(policy, clients, int, 20))
+        assert clients * (1 + widest) <= max(sequences, depth.most_rows(sequences))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"num_speculative_tokens": 7}, {"speculator_options": {"adaptive": "yes"}}]
+)
+def test_options_that_we_did_not_write_are_refused(changes):
+    assert speculation.adaptive_drafter(speculation.read("mtp:3")) is None
+    assert speculation.adaptive_drafter(speculation.read("dflash2")) == depth.Drafter(7)
+    with pytest.raises(SetupError, match="speculator_options must be"):
+        speculation.adaptive_drafter(speculation.read("mtp") | changes)
