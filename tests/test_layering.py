@@ -30,7 +30,7 @@ PLUGIN_LAYERS = [
     {"engine"},
     {"platform"},
     {"planning", "api", "parser", "report", "range_recorder"},
-    {"layers"},
+    {"layers", "cache"},
     {"loading", "models"},
     {"speculation"},
     {"routing"},

@@ -18,7 +18,6 @@ NO_EXPERTS = (
 # What needs vLLM's compiled libraries, and what to do without it.
 _COMPILED_OPTIONS = {
     "enable_sleep_mode": "stop the server to free the cards",
-    "kv_offloading_size": "take --kv-cache-dtype fp8_e4m3 for twice the cache",
     "kv_transfer_config": "take --kv-cache-dtype fp8_e4m3 for twice the cache",
 }
 

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,7 +114,7 @@ class Server:
     def post(self, path: str, **body: Any) -> Any:
         return self.send(path, **body).json()
 
-    def stream(self, path: str, **body: Any) -> Iterator[Any]:
+    def stream(self, path: str, **body: Any) -> Generator[Any, None, None]:
         """Closing the iterator early hangs up, which cancels the request."""
         with self.send(path, **body, stream=True) as reply:
             for line in reply.iter_lines():

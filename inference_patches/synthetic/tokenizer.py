@@ -33,12 +33,17 @@ def _merges() -> Iterator[tuple[str, str]]:
         stems = ["".join(word) for word in words]
 
 
-def write_tokenizer(folder: Path, size: int) -> dict[str, int]:
-    """Write `size` tokens, and return the ids of the special ones."""
+def write_tokenizer(folder: Path, size: int, beyond: int = 0) -> dict[str, int]:
+    """Write `size` tokens, and return the ids of the special ones.
+
+    So many longer words lie `beyond` the model's vocabulary, only to make the tokenizer larger.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     words = size - len(alphabet) - len(_MARKUP) - len(SPECIAL_TOKENS)
-    merges = list(itertools.islice(_merges(), words))
+    merges = list(itertools.islice(_merges(), words + beyond))
     tokens = alphabet + ["".join(merge) for merge in merges]
+    if beyond:
+        tokens[-beyond:-beyond] = _MARKUP + SPECIAL_TOKENS
     tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

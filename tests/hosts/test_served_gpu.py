@@ -164,6 +164,17 @@ def test_speculation_keeps_the_fusions(ready, checkpoint, scratch):
     assert served.worst_distance(ready[0], model) <= served.TOLERANCE
 
 
+@on("busy-drafting", "tp1")
+def test_short_prefills_replay_graphs(names, ready, checkpoint, scratch):
+    (server,), model = ready, oracles.load(model_for(names[0], checkpoint, scratch))
+    (sizes,) = served.probe(server, "prefill_graphs")
+    assert [sizes[tokens] for tokens in (2, 32, 33, 160, 161)] == [32, 32, 48, 160, 0]
+    # The longest first, so that a shorter one's padding holds what that left.
+    for length in (161, 130, 97, 50, 33, 20, 2):
+        assert max(served.distances(model, served.complete(server, length))) <= served.TOLERANCE
+    agent.assert_reuses_the_prefix(server, model)
+
+
 @on("invariant invariant-speculation")
 def test_in_the_invariant_mode_neither_drafts_nor_company_change_a_bit(ready):
     plain, speculating = ready

@@ -175,7 +175,6 @@ def test_a_bad_argument_gets_one_message(tmp_path, monkeypatch, typed, saved, me
         ("--dtype bfloat16", {}, "fault", "use --dtype half"),
         ("--api-key=", {}, "warning", "An API key is empty"),
         ("--enable-sleep-mode", {}, "fault", "Drop the option, and stop the server"),
-        ("--kv-offloading-size 4", {}, "fault", "needs vLLM's compiled libraries"),
         ("-cc.mode 3", {}, "fault", "without torch.compile"),
         (
             "",

@@ -87,12 +87,12 @@ def assert_serves_an_agent(server):
 def assert_reuses_the_prefix(server, model, length=2600):
     """The second turn, once on the first's cache and once on none. It takes several chunks."""
 
-    def turn(prompt, salt):
+    def turn(prompt, salt, new_tokens=8):
         reply = server.post(
             "/v1/completions",
             prompt=prompt,
             cache_salt=salt,
-            max_tokens=8,
+            max_tokens=new_tokens,
             temperature=0,
             ignore_eos=True,
             logprobs=20,
@@ -107,10 +107,10 @@ def assert_reuses_the_prefix(server, model, length=2600):
         )
 
     words = random.Random(1).choices(range(900), k=length + 30)
-    history, _, _ = turn(words[:length], "warm")
+    history, _, _ = turn(words[:length], "warm", 40)
     tokens, tops, cached = turn(history + words[length:], "warm")
     cold_tokens, cold_tops, cold_cached = turn(history + words[length:], "cold")
-    assert cached > 0.75 * length and cold_cached == 0
+    assert cached >= len(history) - 32 and cold_cached == 0
     assert tokens == cold_tokens
     pairs = zip(tops, cold_tops, strict=True)
     difference = max(abs(warm[t] - cold[t]) for warm, cold in pairs for t in warm.keys() & cold)

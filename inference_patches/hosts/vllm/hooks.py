@@ -36,6 +36,7 @@ def _require_operators(flags: envs.FeatureFlags) -> None:
 def _register(flags: envs.FeatureFlags) -> None:
     """These import on use, since each takes a part of vLLM that other starts can do without."""
     if flags.in_fp16:
+        from inference_patches.hosts.vllm import cache
         from inference_patches.hosts.vllm.engine import overflow
         from inference_patches.hosts.vllm.loading import config_checks, shard_reading
         from inference_patches.hosts.vllm.speculation import acceptance, adaptive, options
@@ -43,6 +44,7 @@ def _register(flags: envs.FeatureFlags) -> None:
         config_checks.check_before_loading()
         shard_reading.install()
         overflow.end_overflowed_requests()
+        cache.install()
         acceptance.watch()
         options.install()
         adaptive.install()
@@ -67,6 +69,7 @@ def _load_with_routes(
     from inference_patches.hosts.vllm import routing
     from inference_patches.hosts.vllm.layers import embedding
     from inference_patches.hosts.vllm.loading import lora
+    from inference_patches.hosts.vllm.platform import prefill_graphs
 
     device, plan = machine.admit_worker(), plan_of(vllm_config, model_config)
     refusals.check(plan)
@@ -76,6 +79,8 @@ def _load_with_routes(
     is_target = model_config is vllm_config.model_config  # whose embedding a draft borrows
     if is_target and plan.engine.flags.host_embedding:
         embedding.route(model, plan)
+    if is_target and plan.engine.flags.decoder:
+        prefill_graphs.install(plan)
     if is_target and plan.engine.has_lora:
         lora.refuse_idle_adapters()
     report.log(model, plan, device)

@@ -19,7 +19,7 @@ from inference_patches.formats.schemes import Scheme
 from inference_patches.plan import Plan
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
-from inference_patches.serving.doctor import drafting, memory_budget, sizing
+from inference_patches.serving.doctor import drafting, host_cache, memory_budget, sizing
 from inference_patches.serving.doctor.diagnosis import Diagnosis
 from inference_patches.vllm_version import UTILIZATION
 
@@ -218,9 +218,12 @@ def _check_host_memory(diagnosis: Diagnosis, budget: sizing.Budget) -> None:
         "n-gram": 0 if "engram_config" in diagnosis.given else held.table_bytes,
         "embedding": held.embedding_bytes if budget.host_embedding else 0,
     }
-    if not (pinned := sum(_pinned(size, ranks) for size in tables.values())):
+    pinned = sum(_pinned(size, ranks) for size in tables.values())
+    needed = pinned + ranks * _RANK_HOST_BYTES
+    host_cache.check(diagnosis, budget, needed + _SERVER_HOST_BYTES)
+    if not pinned:
         return
-    diagnosis.model["host_bytes"] = needed = pinned + ranks * _RANK_HOST_BYTES
+    diagnosis.model["host_bytes"] = needed
     kept = (f"the {name} table of {_gib(ranks * size)}" for name, size in tables.items() if size)
     message = (
         f"about {_gib(needed)}, of which {_gib(pinned)} are pinned for {' and '.join(kept)}. "

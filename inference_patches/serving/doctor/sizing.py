@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from inference_patches.checkpoints.footprint import DraftFootprint, Footprint
 from inference_patches.checkpoints.text_config import TextConfig
 from inference_patches.plan import depth
+from inference_patches.plan.prefix_cache import state_interval
 
 CHUNKS = (4096, 2048)
 SEQUENCES = (64, 32, 16, 8)  # up to 64, a step reads each weight once
@@ -135,6 +136,14 @@ class Budget:
             held += self.footprint.other_states + self.drafts.states
         held += self._window_blocks(self.drafts.footprint.window + self.block_tokens)
         return max(0, blocks // sequences - held) * self.block_tokens
+
+    def host_tokens(self, host_bytes: int) -> int:
+        """That so much host memory holds for all ranks, with the states kept along them."""
+        apart = state_interval(self.block_tokens)
+        states = -(-self.footprint.gdn_layers // self._layers) + self.footprint.other_states
+        states += self._window_blocks(self.drafts.footprint.window)
+        blocks = host_bytes // (self.ranks * self._block_bytes)
+        return blocks // (apart // self.block_tokens + states) * apart
 
     def holds(self, tokens: int) -> bool:
         return self.tokens_each(1) >= min(tokens, self.text.max_position_embeddings)

@@ -12,7 +12,7 @@ import torch
 from inference_patches.errors import SetupError
 from inference_patches.plan import speculation
 from inference_patches.serving.arguments import CommandLine
-from inference_patches.suites.agent import replay, trace
+from inference_patches.suites.agent import caches, replay, trace
 from inference_patches.suites.support import owner, profile, proxy, scripts
 from inference_patches.suites.support.timing import Report
 from inference_patches.synthetic.shapes import RANK_PROXY
@@ -41,17 +41,20 @@ def _decode(
 
 def contenders(scratch: Path, context: int) -> dict[str, proxy.Contender]:
     arguments = f"--max-model-len={context + _SPARE_TOKENS}"
+    own = {"ours": [caches.HOST_CACHE], "3_drafts": [caches.WHOLE_CHUNKS], "plain": []}
     return {
-        name: scripts.contender(typed, arguments, profile.argument(scratch / name))
+        name: scripts.contender(typed, arguments, profile.argument(scratch / name), *own[name])
         for name, typed in _CHOICES.items()
     }
 
 
 def _on_the_proxy(device: torch.device, conversations: trace.Trace) -> Report:
     _require_room(conversations, RANK_PROXY.context - _SPARE_TOKENS)
-    longest, found = trace.longest(conversations), dict[str, Any]()
+    longest = max(trace.longest(conversations), caches.CONTEXT)
+    found, waits, turn_rows = dict[str, Any](), dict[str, int](), list[caches.Row]()
     cache_bytes = longest * _TOKEN_BYTES + _SPARE_BYTES
     with proxy.checkpoint(device, dataclasses.replace(RANK_PROXY, has_draft_layer=True)) as folder:
+        caches.enlarge_tokenizer(folder)
         chosen = contenders(folder.parent, longest)
         for servers in proxy.rounds(folder, chosen, cache_bytes, device, _WEIGHT_BYTES):
             for name, server in servers.items():
@@ -59,9 +62,12 @@ def _on_the_proxy(device: torch.device, conversations: trace.Trace) -> Report:
                 if name == "plain":  # its time grows evenly with the context, so the mean serves
                     context = replay.mean_context(found["ours"][0])
                     kernels = profile.measure(server, folder.parent / name, context)
-                else:
-                    scripts.follow(server)
-                    found[name] = _decode(server, replay.scripted(conversations))
+                    continue
+                if name == "ours":
+                    turn_rows = [*caches.going_back(server), caches.short_turn(server)]
+                waits[name] = caches.longest_wait_us(server)
+                scripts.follow(server)
+                found[name] = _decode(server, replay.scripted(conversations))
     row = {
         "case": "decode",
         "tokens_per_round": found["ours"][1],
@@ -74,7 +80,14 @@ def _on_the_proxy(device: torch.device, conversations: trace.Trace) -> Report:
         f"The draft layer's hits are assumed: {replay.COPIED_RATE} where the reply continues "
         f"earlier text, and {replay.OTHER_RATE} elsewhere.",
     ]
-    return Report([row], notes)
+    wait = {
+        "case": "wait beside 32K",
+        "ours_us": waits["ours"],
+        "whole_chunks_us": waits["3_drafts"],
+    }
+    return Report(
+        [row, *caches.of_a_replay(conversations, found["ours"][0]), *turn_rows, wait], notes
+    )
 
 
 def _on_a_checkpoint(line: CommandLine, conversations: trace.Trace) -> Report:

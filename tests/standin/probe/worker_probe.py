@@ -30,6 +30,11 @@ class Probe(Scripted):
             for n in range(1, most + 1)
         ]
 
+    def probe_prefill_graphs(self):
+        """The size of the graph that one request's prefill gets, by its tokens, or 0."""
+        found = (self.model_runner.cudagraph_manager.dispatch(1, n, None, 0) for n in range(1, 200))
+        return [0, *(each.num_tokens * (each.cg_mode.name == "FULL") for each in found)]
+
     def probe_record_drafts(self):
         speculator, self.recorded = self.model_runner.speculator, []
         propose = speculator.propose
@@ -65,3 +70,29 @@ class Probe(Scripted):
             "shares the embedding": draft.model.embed_tokens is target.model.embed_tokens,
             "heads": [model.lm_head.packed_format for model in (target, draft)],
         }
+
+    def probe_leave_tails_stale(self):
+        """A state's copy goes to recycled blocks, which then keep an earlier one."""
+        update = self.model_runner.update_requests
+
+        def without_copies(scheduled):
+            if not scheduled.scheduled_new_reqs:
+                scheduled.kv_cache_block_copies = None
+            update(scheduled)
+
+        self.model_runner.update_requests = without_copies
+
+    def probe_swap_loaded_states(self):
+        """Two groups of GDN layers get each other's from host memory."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+        from vllm.v1.core.kv_cache_utils import is_mamba_group
+
+        worker = get_kv_transfer_group().worker_handler
+        bind, groups = worker.bind_connector_metadata, worker.kv_cache_config.kv_cache_groups
+        states = slice(2) if is_mamba_group(groups[0]) else slice(-2, None)
+
+        def swapping(step):
+            step.load_cpu_blocks[states] = step.load_cpu_blocks[states][::-1]
+            bind(step)
+
+        worker.bind_connector_metadata = swapping

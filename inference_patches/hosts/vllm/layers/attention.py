@@ -26,7 +26,7 @@ class Prefill(NamedTuple):
 
 
 class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
-    # Prefill's launches follow the lengths, so a graph can hold only decode.
+    # Prefill's launches follow the lengths, so a graph can hold only decode's kernels.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -53,6 +53,13 @@ class VoltaBuilder(triton_attn.TritonAttentionMetadataBuilder):
                 for at, (count, length) in enumerate(zip(counts, lengths.tolist(), strict=False))
                 if count > self.decode_queries
             ]
+        return metadata
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Any:
+        if common_attn_metadata.max_query_len <= self.decode_queries:
+            return super().build_for_cudagraph_capture(common_attn_metadata)
+        metadata = self.build(0, common_attn_metadata)  # of a short prefill
+        metadata.decode_queries, metadata.prefills = common_attn_metadata.max_query_len, []
         return metadata
 
 

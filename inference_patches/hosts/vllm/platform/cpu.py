@@ -67,6 +67,7 @@ class ReferencePlatform(VoltaPlatform):
         from vllm.config import CUDAGraphMode
 
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        vllm_config.cache_config.kv_offloading_size = None  # the cache is in host memory already
         super().apply_config_platform_defaults(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__name__}_worker.ReferenceWorker"
