@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 CONTEXT = 104_000  # that these rows need
 HOST_CACHE = "--kv-offloading-size=4"
-WHOLE_CHUNKS = "--long-prefill-token-threshold=1000000"
+WHOLE_CHUNKS = "--long-prefill-token-threshold=4096"  # the proxy's whole step
 _RETURN_TOKENS, _COLD_TOKENS, _CHAT_TOKENS, _NEW_TOKENS = 50_000, 32_768, 100_000, 72
 _REWINDS = (0.97, 0.8, 0.6, 0.33)  # the shares of the conversation that stay
 _MESSAGE_TOKENS = 400  # the mean of the recorded trace
