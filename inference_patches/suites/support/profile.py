@@ -32,13 +32,14 @@ def argument(folder: Path) -> str:
 
 
 def per_step(events: Sequence[dict[str, Any]]) -> list[Kernel]:
-    """All from one launch of the largest graph to the next, so with the head and the sampler."""
+    """All from one launch of the busiest graph to the next, so with the head and the sampler."""
     kernels = [event for event in events if event.get("cat") == "kernel"]
     starts = defaultdict(list)  # a graph's kernels share their launch's id
     for event in kernels:
         starts[event["args"]["correlation"]].append(event["ts"])
-    largest = max(map(len, starts.values()), default=0)
-    steps = sorted(min(times) for times in starts.values() if len(times) == largest > 1)[-_STEPS:]
+    sizes = Counter(len(times) for times in starts.values() if len(times) > 1)
+    busiest = max(sizes, key=lambda size: size * sizes[size], default=0)
+    steps = sorted(min(times) for times in starts.values() if len(times) == busiest)[-_STEPS:]
     if len(steps) < 2:
         return []
     launches: Counter[str] = Counter()
