@@ -185,6 +185,7 @@ def of_rank(
         state_bytes=_state_bytes(text, ranks, state_type) if gdn_layers else 0,
         history_bytes=_history_bytes(text) // ranks if gdn_layers else 0,
         index_bytes=2 * text.indexer_head_dim // text.indexer_compress_ratio,
-        other_states=2 * bool(text.settings.get("ple_layer_ids")) + bool(text.indexer_head_dim),
+        other_states=(2 if text.settings.get("ple_layer_ids") else 0)
+        + (1 if text.indexer_head_dim else 0),
         table_bytes=table_bytes,
     )

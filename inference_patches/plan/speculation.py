@@ -102,5 +102,5 @@ def describe(config: Config) -> str:
     if drafter := adaptive_drafter(config):
         own = drafter.block or depth.DEEPEST
         return f"{name} with up to {own} drafts, and {drafts} with a lookup"
-    fewer = ", and fewer as clients grow" * bool(config.get(_SCHEDULE))
+    fewer = ", and fewer as clients grow" if config.get(_SCHEDULE) else ""
     return f"{name} with {drafts} draft{'s' * (drafts != 1)}{fewer}" if drafts else str(name)

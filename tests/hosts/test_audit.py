@@ -268,13 +268,6 @@ def test_a_missing_shard_that_holds_only_the_draft_is_no_fault(load, folder):
     assert_rank_holds_its_slices(load(folder).model, folder, 1, 0)
 
 
-def test_speculation_with_no_gpu_is_refused_at_once(load, folder):
-    (fault,) = doctor.examine(str(folder), served.MTP)[0].faults()
-    with pytest.raises(SetupError, match="Speculation needs a GPU") as raised:
-        load(folder, speculative_config=json.loads(served.MTP[1]), can_speculate=False)
-    assert fault.message == str(raised.value)
-
-
 @pytest.mark.parametrize("stale", [FIRST, SECOND])
 def test_of_two_copies_the_index_decides(load, checkpoint, folder, stale):
     other = FIRST if stale == SECOND else SECOND

@@ -123,7 +123,7 @@ def test_the_doctor_offers_fp8_where_the_bf16_27b_does_not_fit(bf16_27b):
 @pytest.mark.parametrize("cards", [pytest.param("2x32", marks=pytest.mark.full), "4x16"])
 def test_the_bf16_27b_gets_its_context_only_if_fp8_is_asked_for(bf16_27b, cards):
     diagnosis, options = examine(bf16_27b, imagined(cards))
-    assert "tokens with --quantization fp8" in messages(diagnosis, "ok")
+    assert "tokens in all with --quantization fp8" in messages(diagnosis, "ok")
     assert "quantization" not in options and "fp8" not in diagnosis.model["routes"]["linear"]
     diagnosis, options = examine(bf16_27b, imagined(cards), "--quantization fp8")
     assert diagnosis.model["routes"]["decoder"] == {"fused": 64}
