@@ -80,7 +80,9 @@ def terminal(*words):
             shown += os.read(ours, 65536)
         return shown.decode(errors="replace")
 
-    with subprocess.Popen(["setsid", "--ctty", *COMMAND, *words], env=variables, **ends) as process:
+    # A shell's background job ignores Ctrl-C, and its children inherit that.
+    command = ["env", "--default-signal=INT", "setsid", "--ctty", *COMMAND, *words]
+    with subprocess.Popen(command, env=variables, **ends) as process:
         try:
             yield typing
             assert process.wait(120) == 0
@@ -99,7 +101,7 @@ def test_a_conversation_in_a_terminal(server):
 
         server.say(reply("", "word " * 2000), step_seconds=0.05)
         typing("Three\r", "word")
-        typing("\x03", f"first token.*{prompt}")
+        assert typing("\x03", f"first token.*{prompt}").count("word") < 1000
         server.say(reply("", "Done."))
         typing("/retry\r", f"cached.*{prompt}")
         asked = server.turns[-1].prompt
