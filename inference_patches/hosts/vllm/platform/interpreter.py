@@ -36,9 +36,19 @@ def _typed(argument: Any, parameter: Any) -> Any:
     return int(argument) if type(argument) is bool else argument
 
 
+def _in_one_block(grid: tuple[int, int], arguments: dict[str, Any]) -> tuple[int, int]:
+    """Sampling takes a row in blocks of 1,024 logits, which NumPy would go through one by one."""
+    rows, blocks = grid
+    arguments["BLOCK_SIZE"] *= blocks
+    arguments["local_max_ptr"].fill_(-torch.inf)  # so that the other blocks lose
+    return rows, 1
+
+
 def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     typed = {p.name: _typed(named[p.name], p) for p in kernel.params if p.name in named}
+    if kernel.fn.__name__ == "_gumbel_sample_kernel" and not warmup:
+        grid = _in_one_block(grid, typed)
     if not (warmup or numpy_triton.launch(kernel, grid, typed)):
         interpreted_language()
         _interpreted(kernel.fn).run(grid=grid, warmup=False, **typed)
