@@ -81,7 +81,8 @@ def measure(line: CommandLine) -> list[Peak]:
         tempfile.TemporaryDirectory(prefix="inference-patches-") as scratch,
         owner.serving_with_fusions(recording, "off", Path(scratch), environment) as server,
     ):
-        takes_images = all(server.post("/collective_rpc", method="record_ranges")["results"])
+        answers = server.post("/collective_rpc", method="record_ranges")["results"]
+        takes_images = "True" in answers  # vLLM passes them on as text
         for text in _PROMPTS:
             prompt = server.post("/tokenize", prompt=text)["tokens"]
             with contextlib.suppress(SetupError):  # a base model has no chat template
