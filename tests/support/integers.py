@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from tests.oracles.model import dequantized_state
 from tests.support.checkpoints import altered, with_dequantized
-from tests.support.layouts import B_OR_A, HEAD, TABLE
+from tests.support.layouts import B_OR_A, HEAD, taken_out
 
 ROUTERS = r"(\.|_expert_)gate$"
 
@@ -148,11 +147,7 @@ def write(layout, source, folder, rules=None):
 
     def convert(tensors, config):
         kinds, plain = {}, []
-        for name in [name for name in tensors if TABLE not in name]:
-            del tensors[name]
-        for name, matrix in dequantized_state(source).items():
-            if TABLE in name:
-                continue
+        for name, matrix in taken_out(tensors, source).items():
             module = name.removesuffix(".weight")
             kind = next(rules[pattern] for pattern in rules if re.search(pattern, module))
             if not (kind and matrix.ndim == 2):

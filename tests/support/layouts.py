@@ -121,17 +121,20 @@ PUBLISHED = {
 }
 
 
+def taken_out(tensors, source):
+    """Removes all but the n-gram table, which keeps its format, and returns them dequantised."""
+    for name in [name for name in tensors if TABLE not in name]:
+        del tensors[name]
+    return {name: matrix for name, matrix in dequantized_state(source).items() if TABLE not in name}
+
+
 def write(layout, source, folder, rules=None):
     as_parts, describe = _FAMILIES[layout.split()[0]]
     rules = rules or PUBLISHED[layout]
 
     def convert(tensors, config):
         schemes, plain = {}, []
-        for name in [name for name in tensors if TABLE not in name]:
-            del tensors[name]
-        for name, matrix in dequantized_state(source).items():
-            if TABLE in name:
-                continue
+        for name, matrix in taken_out(tensors, source).items():
             module = name.removesuffix(".weight")
             is_linear = matrix.ndim == 2 and "embed" not in name
             scheme = next(rules[pattern] for pattern in rules if re.search(pattern, module))
