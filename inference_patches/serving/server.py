@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -21,11 +22,15 @@ from inference_patches.serving.launch import LOOPBACK, SILENT
 _START_SECONDS = 1800
 _REPLY_SECONDS = 600
 _STOP_SECONDS = 20
+_PORTS = range(10_000, 32_768)
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Not one that Linux chooses: it may give that to a connection while the server loads."""
+    while True:
+        port = random.SystemRandom().choice(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Drafted(NamedTuple):
