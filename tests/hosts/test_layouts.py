@@ -104,7 +104,11 @@ def test_other_dense_architectures(load, tmp_path, config_class, model_class, la
     folder = layouts.write(layout, tmp_path / "plain", tmp_path / "model")
     state, mlp = dequantized_state(folder), load(folder, 2, 1).model.model.layers[0].mlp
     names = [name for name in sorted(state) if re.search("gate_|up_proj", name)]
-    gate_up = torch.cat([state[name] for name in names]).view(2, 2, 384, 256)[:, 1].flatten(0, 1)
+    # Where the ranks gather their outputs, the second holds all of up, and else half of each.
+    shares = 1 if mlp.gate_up_proj.gather_output else 2
+    gate_up = (
+        torch.cat([state[name] for name in names]).view(shares, 2, -1, 256)[:, 1].flatten(0, 1)
+    )
     down = state["model.layers.0.mlp.down_proj.weight"][:, 384:]
     for layer, matrix in ((mlp.gate_up_proj, gate_up), (mlp.down_proj, down)):
         torch.testing.assert_close(read_back(layer, matrix.shape[1]), matrix, rtol=6e-4, atol=1e-7)
