@@ -7,6 +7,7 @@ its own since importing vLLM fixes a platform.
 import argparse
 import dataclasses
 import enum
+import gc
 import json
 import os
 import re
@@ -155,6 +156,7 @@ def _as_json(value: Any) -> str:
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # vLLM logs there
+    gc.disable()  # it would take a seventh of the imports' time, and this process is short-lived
     reader = Reader()
     for line in sys.stdin:
         request = json.loads(line)

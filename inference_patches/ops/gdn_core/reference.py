@@ -67,17 +67,18 @@ def _advance(state: torch.Tensor, qkv: torch.Tensor, gates: torch.Tensor) -> tor
     both, value = qkv.float().tensor_split([-heads * value_size])
     both = both.view(2, -1, key_size)
     unit = both * (both.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
-    query, key = unit.repeat_interleave(heads // both.shape[1], dim=1)[..., None]
+    query, key = unit.repeat_interleave(heads // both.shape[1], dim=1)[:, :, None]
     decay, rate = gates.T[..., None, None]
     state *= decay
-    state += (value.view(heads, -1, 1) - state @ key) * rate * key.mT
-    return (state @ query).flatten() / float(key_size**0.5)
+    # As rows: torch takes six times as long for a matrix times a column.
+    state.addcmul_(((value.view(heads, 1, -1) - key @ state.mT) * rate).mT, key)
+    return (query @ state.mT).flatten() / float(key_size**0.5)
 
 
 def recur_into(out: torch.Tensor, tokens: Tokens, batch: Batch, cache: Cache, layer: Layer) -> None:
     out[int(batch.starts[-1]) :] = 0
     for own, slot, resumed, has_drafts in _sequences(batch, cache, layer):
-        state = cache.states[slot].to(torch.float32, copy=True)
+        state = cache.states[slot].to(torch.float32, copy=has_drafts)
         if resumed is None:
             state.zero_()
         for at, row in enumerate(range(own.start, own.stop)):

@@ -44,11 +44,19 @@ def _in_one_block(grid: tuple[int, int], arguments: dict[str, Any]) -> tuple[int
     return rows, 1
 
 
+def _for_its_tokens_alone(arguments: dict[str, Any]) -> None:
+    """It would pad the slots of the largest step, which only a graph reads."""
+    tokens = arguments["max_num_tokens"] = len(arguments["pos"])
+    arguments["TRITON_BLOCK_SIZE"] = tokens
+
+
 def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     typed = {p.name: _typed(named[p.name], p) for p in kernel.params if p.name in named}
     if kernel.fn.__name__ == "_gumbel_sample_kernel" and not warmup:
         grid = _in_one_block(grid, typed)
+    if kernel.fn.__name__ == "_compute_slot_mappings_kernel" and not warmup:
+        _for_its_tokens_alone(typed)
     if not (warmup or numpy_triton.launch(kernel, grid, typed)):
         interpreted_language()
         _interpreted(kernel.fn).run(grid=grid, warmup=False, **typed)

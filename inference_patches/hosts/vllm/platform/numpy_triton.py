@@ -1,4 +1,4 @@
-"""As much of Triton's language as the model runner's bookkeeping and sampling need, in NumPy.
+"""As much of Triton's language as bookkeeping, sampling and a draft's input need, in NumPy.
 
 Triton's own interpreter takes 100 µs an operation, and with it 90 ms a step for these kernels.
 """
@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+_MODULES = "vllm.v1.worker.", "vllm.kernels.triton.fused_pre_fc_norms"  # whose kernels it runs
 _SPARE = np.zeros(2, np.int64)
 _SPARE_ADDRESS = _SPARE.ctypes.data  # where loads and stores go if their mask is off
 _numpy_type = functools.cache(interpreter._get_np_dtype)
@@ -35,7 +36,8 @@ class Block(np.ndarray):
         return np.fmod(self, other)
 
     def __floordiv__(self, other: Any) -> Any:
-        return np.floor_divide(self - self % other, other)
+        plain = np.asarray(self)
+        return _block((plain - np.fmod(plain, other := np.asarray(other))) // other)
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "and", "or", "xor", "lshift", "rshift"):
@@ -79,6 +81,8 @@ def _block(value: Any, dtype: Any = None) -> Any:
 
 
 def _value(given: Any, *_: Any) -> Any:
+    if type(given) in (Block, Pointer):  # as most are
+        return given
     if isinstance(given, torch.Tensor):
         return _pointer(given.data_ptr(), given.dtype)
     if isinstance(given, int | float | np.generic):
@@ -110,6 +114,7 @@ _LANGUAGE = SimpleNamespace(
     pointer_type=tl.pointer_type,
     constexpr=tl.constexpr,
     div_rn=np.divide,
+    rsqrt=lambda value: 1 / np.sqrt(value),
     load=_load,
     store=_store,
     max=_max,
@@ -149,7 +154,7 @@ def _translated(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 def launch(kernel: Any, grid: Any, arguments: dict[str, Any]) -> bool:
     """Returns whether it ran."""
-    if not (kernel.fn.__module__.startswith("vllm.v1.worker.") and (run := _translated(kernel.fn))):
+    if not (kernel.fn.__module__.startswith(_MODULES) and (run := _translated(kernel.fn))):
         return False
     constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
     values = {name: x if name in constants else _value(x) for name, x in arguments.items()}
