@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.support.digest_worker import END, Rig, WrongCacheError
 
@@ -186,3 +187,19 @@ def test_a_long_prompt_takes_small_chunks_only_while_another_decodes(start):
     waits = [sum(step.values()) for step in engine.steps[1:] if len(step) > 1]
     assert all(stream.name in step for step in engine.steps[: len(waits)])
     assert sum(waits) > 30000 and max(waits) <= 1664 // 5
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one allocation", "one a layer"])
+def test_a_block_is_copied_in_every_layer_and_no_other_is_touched(host, apart):
+    from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
+
+    from inference_patches.hosts.vllm.cache import block_copies
+
+    whole = torch.randn(3, 6, 32)  # layers, blocks and a page
+    layers = [layer.clone() if apart else layer for layer in whole]
+    expected = whole[:, [0, 1, 4, 3, 4, 0]]
+    # A state takes the front of a page, and attention all of it, in two smaller blocks.
+    caches = tuple(view for layer in layers for view in (layer[:, 8:20], layer.view(12, 4, 4)))
+    views = block_copies.joined(caches, 6)
+    copy_kv_cache_blocks_inplace(views, 6, [(4, 2), (0, 5)])
+    assert len(views) == (6 if apart else 1) and torch.stack(layers).equal(expected)

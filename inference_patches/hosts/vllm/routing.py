@@ -6,8 +6,9 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from inference_patches.errors import SetupError
+from inference_patches.hosts.vllm.cache import block_copies
 from inference_patches.hosts.vllm.engine import overflow, prompt_logprobs
-from inference_patches.hosts.vllm.layers import attention, gdn, linear, sampling
+from inference_patches.hosts.vllm.layers import attention, embedding, gdn, linear, sampling
 from inference_patches.hosts.vllm.layers.decoder import contract
 from inference_patches.hosts.vllm.layers.decoder import route as decoder
 from inference_patches.hosts.vllm.layers.experts import block as experts
@@ -28,6 +29,8 @@ def before_load(plan: Plan, vllm_config: Any, device: torch.device) -> None:
         others.refuse()
         overflow.watch_logits()
         prompt_logprobs.install()
+        block_copies.install()
+        embedding.install()
     if plan.engine.flags.in_fp16 and plan.engine.speculation:
         drafts.install()
         drafters.install()
