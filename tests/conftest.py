@@ -22,6 +22,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.update(SILENT | LOOPBACK)
+    if not torch.cuda.device_count():  # or each of a server's processes imports vLLM anew
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     for name in [name for name in os.environ if name.startswith((envs.PREFIX, "SGLANG_DSV4"))]:
         del os.environ[name]
 

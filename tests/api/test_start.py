@@ -91,7 +91,9 @@ def runs(process, word):
     ],
 )
 def test_sigterm_during_the_start_is_a_clean_stop(checkpoint, tmp_path, sign):
-    with Server([*served.SERVE, str(checkpoint)], served.NO_GPU, tmp_path / "log") as server:
+    with Server(
+        [*served.SERVE, str(checkpoint)], served.NO_GPU | served.SPAWNED, tmp_path / "log"
+    ) as server:
         wait_for(lambda: sign in server.log() if sign else family(server.process))
         started = family(server.process)
         server.process.terminate()

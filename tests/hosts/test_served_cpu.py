@@ -51,7 +51,8 @@ def its_oracle(drafting):
 @pytest.fixture(scope="module")
 def one_rank(drafting):
     """The default set-up: with MTP and the prefix cache."""
-    with start([*served.SERVE, drafting, served.COUNT_CACHED], drafting.parent) as server:
+    command = [*served.SERVE, drafting, served.COUNT_CACHED]
+    with start(command, drafting.parent, served.SPAWNED) as server:
         yield server
 
 
@@ -128,7 +129,7 @@ def test_flags_alone_serve_two_ranks_on_a_plain_vllm_serve(checkpoint, oracle, t
 @pytest.mark.full
 def test_with_no_model_it_serves_the_demo_and_ctrl_c_leaves_nothing(tmp_path):
     command = [*served.SERVE, "--max-num-seqs", "1"]
-    with start(command, tmp_path, {"XDG_CACHE_HOME": str(tmp_path)}) as server:
+    with start(command, tmp_path, served.SPAWNED | {"XDG_CACHE_HOME": str(tmp_path)}) as server:
         for said in (
             "words are random",
             "PyTorch references",

@@ -102,7 +102,6 @@ def model_for(name, checkpoint, scratch):
 
 @pytest.fixture(scope="module")
 def servers(request, checkpoint, scratch):
-    """Each has compile caches of its own, so that equal bits are not owed to a cached choice."""
     selected = {
         name
         for item in request.session.items

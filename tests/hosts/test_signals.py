@@ -52,7 +52,7 @@ def wait_for(condition, seconds):
 )
 def start(request, checkpoint, tmp_path):
     serve, arguments, environment = {
-        "cpu": (served.SERVE, [], served.NO_GPU),
+        "cpu": (served.SERVE, [], served.NO_GPU | served.SPAWNED),
         "gpu": (served.SERVE, served.SMALL, served.as_v100s(2, tmp_path / "caches")),
     }[request.param]
     command = [*serve, str(checkpoint), *ARGUMENTS, *arguments, f"--api-key={served.KEY}"]

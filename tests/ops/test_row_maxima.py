@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inference_patches.ops import row_maxima
-from tests.support.tensors import ON_KERNELS, slow_to_emulate
+from tests.support.tensors import ON_KERNELS, sized
 
 
 def arrived(rows):
@@ -27,9 +27,10 @@ def test_a_maximum_or_nan_is_found_wherever_it_lies(device, width):
 
 
 @ON_KERNELS
-@slow_to_emulate()
-def test_a_result_outlives_the_next_steps(device):
-    steps = torch.randn(40, 4000, 8, device=device).half()
+def test_a_result_outlives_the_next_steps(device, monkeypatch):
+    rows = sized(device, 4000, 4)
+    monkeypatch.setattr(row_maxima, "_RING_ROWS", sized(device, row_maxima._RING_ROWS, 64))
+    steps = torch.randn(40, rows, 8, device=device).half()
     sent = [row_maxima.send(rows) for rows in steps]
     expected = steps.amax(dim=2).cpu()
     for parts, maxima in zip(sent[-15:], expected[-15:], strict=True):

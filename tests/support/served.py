@@ -35,6 +35,7 @@ FUSED = "gated norm: 3 one-pass | GDN projection: 3 fused"
 PACKED = "linear: 3 fp16, 11 fp8"
 FULL_GRAPHS = r"Capturing CUDA graphs \(.*FULL\): 100%"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+SPAWNED = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # as users' servers start their processes
 # With no GPU: little memory, and prompts in chunks.
 TINY = ["--language-model-only", "--max-model-len=512", "--max-num-seqs=4"]
 TINY += ["--max-num-batched-tokens=64", "--kv-cache-memory-bytes=100000000"]
@@ -107,11 +108,11 @@ def as_v100s(ranks, caches):
         "PYTHONPATH": os.pathsep.join([*map(str, paths), os.environ.get("PYTHONPATH", "")]),
         "STANDIN_RANKS": str(ranks),
         "VLLM_SM70_ANY_DEVICE": "0",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        **SPAWNED,
         "VLLM_SERVER_DEV_MODE": "1",  # for `probe`
         "OMP_NUM_THREADS": "1",
         "TRITON_CACHE_DIR": str(caches.with_name("triton")),
-        "VLLM_CACHE_ROOT": str(caches / "vllm"),
+        "VLLM_CACHE_ROOT": str(caches.with_name("vllm")),
     }
 
 
