@@ -51,7 +51,9 @@ def contenders(scratch: Path, context: int) -> dict[str, proxy.Contender]:
 def _on_the_proxy(device: torch.device, conversations: trace.Trace) -> Report:
     _require_room(conversations, RANK_PROXY.context - _SPARE_TOKENS)
     longest = max(trace.longest(conversations), caches.CONTEXT)
-    found, waits, turn_rows = dict[str, Any](), dict[str, int](), list[caches.Row]()
+    found, turn_rows = dict[str, Any](), list[caches.Row]()
+    wait: caches.Row = {"case": "wait beside 32K"}
+    alone: caches.Row = {"case": "32K alone"}
     cache_bytes = longest * _TOKEN_BYTES + _SPARE_BYTES
     with proxy.checkpoint(device, dataclasses.replace(RANK_PROXY, has_draft_layer=True)) as folder:
         caches.enlarge_tokenizer(folder)
@@ -65,8 +67,12 @@ def _on_the_proxy(device: torch.device, conversations: trace.Trace) -> Report:
                     continue
                 if name == "ours":
                     turn_rows = [*caches.going_back(server), caches.short_turn(server)]
-                waits[name] = caches.longest_wait_us(server)
+                key = "ours_us" if name == "ours" else "whole_chunks_us"
+                caches.longest_wait_us(server)  # which loads the kernels of such steps
+                wait[key], alone[key] = caches.longest_wait_us(server), caches.alone_us(server)
                 scripts.follow(server)
+                if name == "ours":
+                    turn_rows.append(caches.beside_copies(server))
                 found[name] = _decode(server, replay.scripted(conversations))
     row = {
         "case": "decode",
@@ -80,14 +86,8 @@ def _on_the_proxy(device: torch.device, conversations: trace.Trace) -> Report:
         f"The draft layer's hits are assumed: {replay.COPIED_RATE} where the reply continues "
         f"earlier text, and {replay.OTHER_RATE} elsewhere.",
     ]
-    wait = {
-        "case": "wait beside 32K",
-        "ours_us": waits["ours"],
-        "whole_chunks_us": waits["3_drafts"],
-    }
-    return Report(
-        [row, *caches.of_a_replay(conversations, found["ours"][0]), *turn_rows, wait], notes
-    )
+    replayed = caches.of_a_replay(conversations, found["ours"][0])
+    return Report([row, *replayed, *turn_rows, wait, alone], notes)
 
 
 def _on_a_checkpoint(line: CommandLine, conversations: trace.Trace) -> Report:

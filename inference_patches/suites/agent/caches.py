@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inference_patches.suites.agent import replay, trace
-from inference_patches.suites.support import proxy
+from inference_patches.suites.support import proxy, scripts
 from inference_patches.synthetic.shapes import RANK_PROXY
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ _REWINDS = (0.97, 0.8, 0.6, 0.33)  # the shares of the conversation that stay
 _MESSAGE_TOKENS = 400  # the mean of the recorded trace
 _QWENS_VOCABULARY = 248_320
 _RUNS = 7
+_STORED_TOKENS, _ACCEPTED, _ROUNDS = 4096, 4, 60
 
 
 def enlarge_tokenizer(folder: Path) -> None:
@@ -109,6 +110,23 @@ def short_turn(server: "Server", tokens: int = _CHAT_TOKENS, ids: int = 5000) ->
         "case": f"short turn at {tokens // 1000}K",
         "ours_us": _us(statistics.median(times[2:])),
     }
+
+
+def beside_copies(server: "Server") -> Row:
+    """A new prompt goes to host memory as its reply begins. Sent again, it is there already."""
+    reply, hits = scripts.accepting(_ACCEPTED, _ROUNDS)
+    fields = scripts.fields(reply, hits) | {"temperature": 0}
+    requests = (trace.Request(_fresh(_STORED_TOKENS), reply) for _ in range(_RUNS))
+    pairs = [[replay.send(server, request, **fields) for _ in range(2)] for request in requests]
+    ours, without = (
+        round(statistics.median(replay.decode_us([turn]) for turn in turns))
+        for turns in zip(*pairs, strict=True)
+    )
+    return {"case": "decode beside copies", "ours_us": ours, "no_copies_us": without}
+
+
+def alone_us(server: "Server", tokens: int = _COLD_TOKENS) -> int:
+    return _us(_first_token(server, _fresh(tokens)).first_token_s)
 
 
 def longest_wait_us(server: "Server", tokens: int = _COLD_TOKENS) -> int:

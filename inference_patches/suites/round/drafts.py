@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from inference_patches.plan import speculation
-from inference_patches.suites.round import turn
+from inference_patches.suites.round import depths, turn
 from inference_patches.suites.support import profile, proxy, scripts
 from inference_patches.suites.support.timing import Report
 from inference_patches.synthetic.shapes import DRAFTER_PROXY, RANK_PROXY
@@ -30,11 +30,7 @@ class Case(NamedTuple):
     prompt_tokens: int = _SHORT
 
     def script(self, rounds: int) -> dict[str, Any]:
-        """A phrase again and again, which a lookup finds, and between them a token it cannot."""
-        phrase = range(proxy.PROMPT_IDS, proxy.PROMPT_IDS + self.accepted)
-        surprises = range(phrase.stop, phrase.stop + rounds)
-        reply = [*phrase] * 8 + [token for new in surprises for token in (new, *phrase)]
-        hits = [token in phrase for token in reply]
+        reply, hits = scripts.accepting(self.accepted, rounds)
         return {"new_tokens": len(reply), **scripts.fields(reply, hits)}
 
 
@@ -64,14 +60,16 @@ def contenders(scratch: Path) -> dict[str, proxy.Contender]:
     choices |= {"default": speculation.DEFAULT, "DFlash2": f"dflash2:{scratch}/draft"}
     return {
         name: scripts.contender(
-            typed, f"--max-model-len={_CONTEXT}", profile.argument(scratch / name)
+            typed,
+            f"--max-model-len={_CONTEXT}",
+            profile.argument(scratch / name),
+            *(depths.ARGUMENTS if name == "default" else ()),
         )
         for name, typed in choices.items()
     }
 
 
 def _rows(name: str, server: "Server", scratch: Path, notes: list[str]) -> list[dict[str, Any]]:
-    scripts.follow(server)
     cases = {title: case for title, case in CASES.items() if case.server == name}
     times = {
         title: statistics.median(round_us(server, case) for _ in range(_RUNS))
@@ -100,6 +98,9 @@ def time_the_proxy(device: torch.device) -> Report:
                 print(f"Timing {name}.", file=sys.stderr)
                 if name == "plain":
                     turns = turn.measure(server)
+                scripts.follow(server)
+                if name == "default":
+                    adapting = depths.measure(server)
                 rounds += _rows(name, server, folder.parent, profiles)
     rounds.sort(key=lambda row: list(CASES).index(row["case"]))
-    return Report(rounds + turns.rows, turns.notes + profiles)
+    return Report(rounds + turns.rows + adapting, turns.notes + profiles)

@@ -39,7 +39,15 @@ def follow(server: "Server") -> None:
     server.send("/collective_rpc", method="follow_scripts")
 
 
-def fields(reply: Sequence[int], hits: Sequence[bool]) -> dict[str, Any]:
+def fields(reply: Sequence[int], hits: Sequence[bool], **others: int) -> dict[str, Any]:
     """Of a request. `hits` says which of the reply's tokens the drafter guesses."""
     guesses = [token if hit else token ^ 1 for token, hit in zip(reply, hits, strict=True)]
-    return {"vllm_xargs": {"reply": list(reply), "guesses": guesses}}
+    return {"vllm_xargs": {"reply": list(reply), "guesses": guesses, **others}}
+
+
+def accepting(drafts: int, rounds: int) -> tuple[list[int], list[bool]]:
+    """A reply and its hits: a phrase, which a lookup finds, and between two a token it cannot."""
+    phrase = range(proxy.PROMPT_IDS, proxy.PROMPT_IDS + drafts)
+    surprises = range(phrase.stop, phrase.stop + rounds)
+    reply = [*phrase] * 8 + [token for new in surprises for token in (new, *phrase)]
+    return reply, [token in phrase for token in reply]
