@@ -20,6 +20,8 @@ SETUPS = {
     "tp4": (4, []),
     "tp2-plain-e4m3": (2, ["--speculation=off", served.E4M3]),
 }
+WITH_NO_TAILS = {"dflash2": (1, ["--speculation=dflash2:drafter"])}
+ON_ALL = pytest.mark.parametrize("server", [*SETUPS, *WITH_NO_TAILS], indirect=True, scope="module")
 _salts = map(str, itertools.count())
 
 
@@ -28,8 +30,10 @@ def server(request, checkpoint, tmp_path_factory):
     def lengthen(tensors, config):
         config["text_config"]["max_position_embeddings"] = CONTEXT
 
-    scratch, (ranks, arguments) = tmp_path_factory.mktemp("server"), SETUPS[request.param]
+    scratch = tmp_path_factory.mktemp("server")
+    ranks, arguments = (SETUPS | WITH_NO_TAILS)[request.param]
     folder = altered(drafting.with_a_cycle(checkpoint, scratch / "cycle"), scratch / "m", lengthen)
+    drafting.drafter_of_the_cycle(folder, scratch / "drafter")
     # Little more than one context, so that it keeps evicting.
     blocks = f"--num-gpu-blocks-override={90 if ranks == 4 else 60}"
     command = [*served.SERVE, str(folder), *ARGUMENTS, blocks, f"-tp={ranks}", *arguments]
@@ -89,11 +93,13 @@ def from_the_host(server):
 
 
 def test_each_turn_recomputes_at_most_32_tokens(server):
-    again, are_equal = zip(*converse(server, 1, turns=12), strict=True)
+    turns = 5 if "-tp=4" in server.command else 12  # ranks on one card take turns, slowly
+    again, are_equal = zip(*converse(server, 1, turns), strict=True)
     print("recomputed:", again)
     assert max(again) <= 32 and all(are_equal)
 
 
+@ON_ALL
 def test_going_back_and_returning_from_host_memory(server):
     whole = drafting.prompt("whole", 5500)
     edited = [*whole[:4600], *drafting.prompt("edit", 9)]
@@ -108,6 +114,7 @@ def test_going_back_and_returning_from_host_memory(server):
     assert answer == expected[1] and cached > 4500 and from_the_host(server) > earlier
 
 
+@ON_ALL
 def test_clients_that_keep_evicting_each_other_leak_nothing(server):
     def client(number):
         chance, history, asked = random.Random(number), drafting.prompt(number % 3, 700), []

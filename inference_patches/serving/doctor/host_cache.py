@@ -19,8 +19,8 @@ def check(diagnosis: Diagnosis, budget: Budget, server_bytes: int) -> None:
         return
     free = max(0, host_memory.available_bytes() - server_bytes)
     size = diagnosis.given.get(_OPTION)
-    if size is None and (budget.drafts.footprint.window or budget.footprint.index_bytes):
-        message = "off, since it is untested with DFlash2 and Flash-Next. See --kv-offloading-size"
+    if size is None and budget.footprint.index_bytes:
+        message = "off, since it is untested with Flash-Next. See --kv-offloading-size"
         diagnosis.note(_CHECK, "ok", message)
         return
     if size is None:
