@@ -63,7 +63,12 @@ def test_no_step_has_more_rows_than_the_memory_plan_counts(sequences):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"num_speculative_tokens": 7}, {"speculator_options": {"adaptive": "yes"}}]
+    "changes",
+    [
+        {"num_speculative_tokens": 7},
+        *({"speculator_options": given} for given in ({"adaptive": "yes"}, {"adaptive": 3})),
+        *({"speculator_options": given} for given in ({"screen": "no"}, {"scren": True})),
+    ],
 )
 def test_options_that_we_did_not_write_are_refused(changes):
     assert speculation.adaptive_drafter(speculation.read("mtp:3")) is None

@@ -4,6 +4,7 @@
 
 #include "bindings/support/device.h"
 #include "bindings/support/tensor.h"
+#include "bindings/support/weight.h"
 #include "common/units.h"
 #include "common/warp.h"
 
@@ -15,6 +16,8 @@ constexpr auto kStrided = Tensor::Layout::kAnyFirstStride;
 using Capsule = py::capsule;
 // Each row's request and position; each request's temperature, seed, top-k and top-p.
 using SamplingCapsules = std::tuple<Capsule, Capsule, Capsule, Capsule, Capsule, Capsule>;
+// Signs, scales, corrections, directions, and how many of the head's rows are tokens.
+using ScreenCapsules = std::tuple<Capsule, Capsule, Capsule, Capsule, int>;
 
 template <class Value>
 Value* values(const Tensor& tensor) {
@@ -46,6 +49,42 @@ void candidates(const Capsule& logits_capsule, const Capsule& out_capsule, uintp
               DraftCandidatesArgs{logits.data(), values<unsigned>(out),
                                   logits.first_stride() / kUnitValues,
                                   int(logits.size(1) / kUnitValues)});
+}
+
+void screen(const Capsule& x_capsule, const WeightCapsules& head_capsules,
+            const ScreenCapsules& screen_capsules, const Capsule& codes_capsule,
+            const Capsule& terms_capsule, const Capsule& out_capsule, uintptr_t stream) {
+  const auto& [signs_capsule, scales_capsule, corrections_capsule, directions_capsule, tokens] =
+      screen_capsules;
+  const Tensor x(x_capsule, "x", kFloat16, {kAny, kAny});
+  const Weight head(head_capsules, "head", x.size(1));
+  const int64_t rows = x.size(0), units = ceil_div(x.size(1), kUnitSigns);
+  const Tensor signs(signs_capsule, "signs", kUint8, {kAny, units, kScreenRows, kUnitSigns / 8});
+  const int64_t parts = signs.size(0);
+  if (tokens < 1 || tokens > std::min<int64_t>({head.rows(), parts * kScreenRows,
+                                                kCandidateMaxUnits * kUnitValues})) {
+    throw py::value_error("the tokens must be rows of the head and the screen, and at most 2^19");
+  }
+  const Tensor scales(scales_capsule, "scales", kFloat32, {parts, kScreenRows});
+  const Tensor corrections(corrections_capsule, "corrections", kFloat16,
+                           {parts, kScreenRows, kScreenDirections});
+  const Tensor directions(directions_capsule, "directions", kFloat16,
+                          {kScreenDirections + 1, x.size(1)});
+  const Tensor codes(codes_capsule, "codes", kUint8, {rows, units * kUnitSigns});
+  const Tensor terms(terms_capsule, "terms", kFloat32, {rows, kScreenTerms});
+  const Tensor out(out_capsule, "out", kInt32, {rows, kDraftCandidates}, 4);
+  const Device& device = Device::at(Tensor::common_device(
+      head.with({&x, &signs, &scales, &corrections, &directions, &codes, &terms, &out})));
+
+  device.launch("drafts_project", {kScreenDirections + 1, rows}, kProjectThreads, stream,
+                ProjectDraftArgs{x.data(), directions.data(), codes.data(), values<float>(terms),
+                                 values<unsigned>(out), head.packed().groups, int(units)});
+  // Rows of x vary fastest, so the blocks that share signs run together and meet in L2.
+  device.launch("drafts_screen_" + head.format().name, {rows, parts},
+                {kScreenThreads, 1, 1, size_t(units) * kUnitSigns}, stream,
+                ScreenDraftArgs{head.packed(), x.data(), signs.data(), values<float>(scales),
+                                corrections.data(), codes.data(), values<float>(terms),
+                                values<unsigned>(out), int(units), tokens});
 }
 
 void choose(const Capsule& candidates_capsule, int rank_tokens, const SamplingCapsules& sampling,
@@ -106,6 +145,7 @@ void look_up(const Capsule& texts_capsule, const Capsule& lengths_capsule,
 const Binding binding([](py::module_& module) {
   py::module_ drafts = module.def_submodule("drafts");
   drafts.def("candidates", &candidates);
+  drafts.def("screen", &screen);
   drafts.def("choose", &choose);
   drafts.def("noise", &noise);
   drafts.def("accept", &accept);

@@ -43,6 +43,10 @@ struct Fp16RowGroup {
           HalfGroup::load(weight.codes, unit_index(weight, row_group * kRowGroupSize + row, group));
     }
   }
+  // One row alone, counted through the whole weight.
+  __device__ __forceinline__ void load_as_first(const PackedWeight& weight, int row, int group) {
+    rows[0] = HalfGroup::early(weight.codes, unit_index(weight, row, group));
+  }
   __device__ __forceinline__ unsigned pair(int row, int i) const { return rows[row].pair(i); }
   __device__ __forceinline__ unsigned scaled_pair(int row, int i) const { return pair(row, i); }
 };
@@ -61,6 +65,10 @@ struct Fp8RowGroup {
       rows[row] = stream_early(codes + unit_index(weight, row_group * kRowGroupSize + row, group));
     }
   }
+  __device__ __forceinline__ void load_as_first(const PackedWeight& weight, int row, int group) {
+    rows[0] =
+        stream_early(static_cast<const uint4*>(weight.codes) + unit_index(weight, row, group));
+  }
   __device__ __forceinline__ unsigned pair(int row, int i) const {
     return decode_e4m3(word_of(rows[row], i / 2), i % 2);
   }
@@ -75,6 +83,13 @@ struct Fp8BlockRowGroup : Fp8RowGroup {
 
   __device__ __forceinline__ void load(const PackedWeight& weight, int row_group, int group) {
     Fp8RowGroup::load(weight, row_group, group);
+    load_scale(weight, row_group, group);
+  }
+  __device__ __forceinline__ void load_as_first(const PackedWeight& weight, int row, int group) {
+    Fp8RowGroup::load_as_first(weight, row, group);
+    load_scale(weight, row / kRowGroupSize, group);
+  }
+  __device__ __forceinline__ void load_scale(const PackedWeight& weight, int row_group, int group) {
     block_scale = stream_early(static_cast<const float*>(weight.group_scales) +
                                scale_index(weight, row_group, group));
   }

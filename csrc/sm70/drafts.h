@@ -1,12 +1,46 @@
 // Arguments of the kernels that choose, extend and accept drafts, shared with their bindings.
 #pragma once
 
+#include "common/packed_weight.h"
+
 constexpr int kDraftCandidates = 256;  // of a row of logits, and the threads that choose among them
 constexpr int kCandidateThreads = 1024;
 constexpr int kCandidateMaxUnits = 1 << 16;  // of a row, since 16 bits of a candidate name its unit
 constexpr int kLookupThreads = 1024;
 constexpr int kLookupLongestMatch = 32;  // beyond which a later match wins
 constexpr int kLookupMaxText = 1 << 24;
+
+constexpr int kScreenRows = 128;  // of a part of the vocabulary
+constexpr int kScreenTeams = 2;   // and so many of those rows are scored
+constexpr int kScreenThreads = kScreenTeams * kScreenRows;
+constexpr int kUnitSigns = 128;
+constexpr int kProjectThreads = 512;
+constexpr int kScreenDirections = 32;
+// What a screen needs of x beside its codes: x along each direction, the codes' step, and their
+// sum.
+constexpr int kScreenStep = kScreenDirections, kScreenSum = kScreenStep + 1;
+constexpr int kScreenTerms = kScreenSum + 1;
+
+struct ProjectDraftArgs {
+  const void* x;           // FP16
+  const void* directions;  // FP16, and then the column scales
+  void* codes;             // int8 [row][units * kUnitSigns]
+  float* terms;            // [row][kScreenTerms]
+  unsigned* candidates;    // which it empties
+  int groups, units;
+};
+
+struct ScreenDraftArgs {
+  PackedWeight head;
+  const void* x;
+  const void* signs;        // [part][unit][kScreenRows] of 16 bytes
+  const float* scales;      // [part][kScreenRows]
+  const void* corrections;  // FP16 [part][kScreenRows][kScreenDirections]
+  const void* codes;
+  const float* terms;
+  unsigned* candidates;
+  int units, tokens;
+};
 
 struct DraftCandidatesArgs {
   const void* logits;    // FP16

@@ -41,9 +41,8 @@ def _sizes_for_act_order(layout: Layout, sizes: Iterable[int], vision: bool = Fa
     return working
 
 
-def _even_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
+def _even_sizes(text: TextConfig, layout: Layout, up_to: int = 16) -> list[int]:
     """Of the text model. Where the vision tower does not split, each rank holds all of it."""
-    text = TextConfig.read(config)
     kv_heads, vocabulary = text.kv_heads or 1, text.vocab_size
     heads = text.num_attention_heads, text.linear_num_key_heads, text.linear_num_value_heads
     widths = text.intermediate_size, text.moe_intermediate_size
@@ -58,12 +57,12 @@ def _even_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> l
     ]
 
 
-def working_sizes(config: Mapping[str, Any], layout: Layout, up_to: int = 16) -> list[int]:
-    return _sizes_for_act_order(layout, _even_sizes(config, layout, up_to))
+def working_sizes(text: TextConfig, layout: Layout, up_to: int = 16) -> list[int]:
+    return _sizes_for_act_order(layout, _even_sizes(text, layout, up_to))
 
 
-def is_limited_by_act_order(config: Mapping[str, Any], layout: Layout) -> bool:
-    return working_sizes(config, layout) != _even_sizes(config, layout)
+def is_limited_by_act_order(text: TextConfig, layout: Layout) -> bool:
+    return working_sizes(text, layout) != _even_sizes(text, layout)
 
 
 def splits_vision(config: Mapping[str, Any], layout: Layout, size: int) -> bool:

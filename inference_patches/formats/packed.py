@@ -1,6 +1,6 @@
 """The one copy of a weight that every linear kernel reads. See docs/design/linear.md."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ BLOCK = 128  # rows and columns that share a scale of block FP8
 TENSOR_FIELDS = "codes", "group_scales", "row_scales", "zeros", "order"
 _LINE_FIELDS = "codes", "group_scales", "zeros"  # uint8, with a line for each row group
 _BYTES_PER_STEP = 16 << 20  # bounds the temporaries of packing
+_VALUES_AT_ONCE = 1 << 24  # that are unpacked. Rounding them again takes about 40 bytes each.
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
@@ -284,6 +285,13 @@ def unpack(weight: PackedWeight) -> torch.Tensor:
         for rows, columns in zip(matrix.chunk(len(weight.order)), weight.order, strict=True):
             rows[:, columns] = rows[:, : weight.columns].clone()
     return matrix
+
+
+def row_ranges(weight: PackedWeight) -> Iterator[torch.Tensor]:
+    """The FP32 matrix [N, K], some rows at a time."""
+    step = ROW_GROUP * max(1, _VALUES_AT_ONCE // (ROW_GROUP * weight.columns))
+    for start in range(0, weight.rows, step):
+        yield unpack(weight.row_range(start, start + step))[:, : weight.columns]
 
 
 def _line_bytes(format: str, columns: int, group_size: int, has_zeros: bool) -> list[int]:

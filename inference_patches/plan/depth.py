@@ -31,11 +31,11 @@ class Costs(NamedTuple):
 # By whether the card is a V100, and then by the most ranks. docs/design/estimates.md derives them.
 _DENSE = {
     True: {
-        1: Costs((1.01, 1.19, 1.56, 2.31), 0.004, 0.072),
-        2: Costs((1.02, 1.18, 1.49, 2.14), 0.004, 0.069),
-        4: Costs((1.04, 1.17, 1.43, 1.97), 0.004, 0.077),
+        1: Costs((1.01, 1.18, 1.53, 2.24), 0.004, 0.043),
+        2: Costs((1.02, 1.16, 1.46, 2.05), 0.004, 0.046),
+        4: Costs((1.04, 1.16, 1.41, 1.91), 0.004, 0.056),
     },
-    False: {1: Costs((1.2, 1.35, 1.7, 2.7), 0.008, 0.06)},
+    False: {1: Costs((1.18, 1.4, 1.75, 2.45), 0.008, 0.035)},
 }
 _MIXTURE = Costs((1.05, 1.15, 1.4, 2.0), 0.06, 0.06)  # each row reads experts of its own
 

@@ -13,7 +13,8 @@ Options = Mapping[str, Any]  # of `vllm serve`
 Config = dict[str, Any]  # empty: off
 
 DEFAULT = "mtp"
-HEAD_FORMAT = "nvfp4"  # of the copy of the head from which drafts are taken
+SCREEN = "screen"
+_HEAD_COPY, _OPTIONS = "draft_lm_head_quantization", "speculator_options"
 _DFLASH2_DRAFTS = 7
 _DFLASH2 = "incoai/Qwen3.8-27B-DFlash2"
 # Up to here a V100's linears wait for their weights, so a further row costs next to nothing.
@@ -36,20 +37,41 @@ def words_to_turn_off(given: Options) -> list[str]:
 def adaptive(config: Config, drafts: int) -> Config:
     """Up to so many drafts of the drafter's own, and a lookup behind them."""
     most = max(drafts, depth.WIDEST)
-    return {**config, "num_speculative_tokens": most, "speculator_options": {"adaptive": drafts}}
+    return {**config, "num_speculative_tokens": most, _OPTIONS: {"adaptive": drafts}}
+
+
+def _our_options(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    method = config.get("method")
+    given = (config.get(_OPTIONS) or {}) if method in ("mtp", "dflash") else {}
+    known = {"adaptive": int, **({"screen": bool} if method == "mtp" else {})}
+    is_right = all(type(value) is known.get(name) for name, value in given.items())
+    if is_right and (drafts := given.get("adaptive")) is not None:
+        is_right = drafts == depth.DEEPEST if method == "mtp" else drafts > 0
+        is_right &= config.get("num_speculative_tokens") == max(drafts, depth.WIDEST)
+    if not is_right:
+        raise SetupError(
+            f"{_OPTIONS} must be as `--speculation mtp` or `dflash2` writes it: "
+            f"{json.dumps(tuned(read(DEFAULT)))}. Leave it out for a fixed number of drafts."
+        )
+    return given
 
 
 def adaptive_drafter(config: Mapping[str, Any]) -> depth.Drafter | None:
     """None if the number of drafts is fixed."""
-    if not (given := config.get("speculator_options")) or config["method"] not in ("mtp", "dflash"):
+    if not (drafts := _our_options(config).get("adaptive")):
         return None
-    drafts = given.get("adaptive") if config["method"] == "dflash" else depth.DEEPEST
-    if not (type(drafts) is int and drafts > 0 and adaptive({}, drafts).items() <= config.items()):
-        raise SetupError(
-            "speculator_options must be as `--speculation mtp` or `dflash2` writes it: "
-            f"{json.dumps(adaptive({}, depth.DEEPEST))}. Leave it out for a fixed number of drafts."
-        )
     return depth.Drafter(drafts if config["method"] == "dflash" else None)
+
+
+def smaller_head(config: Mapping[str, Any]) -> str | None:
+    """What the drafts read in place of the target's head: SCREEN, or a copy in some format."""
+    return SCREEN if _our_options(config).get("screen") else config.get(_HEAD_COPY)
+
+
+def with_the_targets_head(config: Config) -> Config:
+    options = {name: value for name, value in _our_options(config).items() if name != "screen"}
+    others = {name: value for name, value in config.items() if name not in (_HEAD_COPY, _OPTIONS)}
+    return others | ({_OPTIONS: options} if options else {})
 
 
 def read(typed: str) -> Config:
@@ -85,13 +107,12 @@ def tuned(config: Config) -> Config:
     """With what makes a round cheap."""
     if not config:
         return config
-    fixed = {_SCHEDULE: _schedule(config["num_speculative_tokens"])}
-    return {
-        **config,
-        **({} if adaptive_drafter(config) else fixed),
-        "draft_lm_head_quantization": HEAD_FORMAT,
-        **({"use_local_argmax_reduction": True} if config["method"] == "mtp" else {}),
-    }
+    if not adaptive_drafter(config):
+        config = config | {_SCHEDULE: _schedule(config["num_speculative_tokens"])}
+    if config["method"] != "mtp":  # a block of drafts shares one pass over the copy
+        return config | {_HEAD_COPY: "nvfp4"}
+    options = {**_our_options(config), "screen": True}
+    return config | {_OPTIONS: options, "use_local_argmax_reduction": True}
 
 
 def describe(config: Config) -> str:

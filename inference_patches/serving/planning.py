@@ -20,7 +20,7 @@ def groups(given: Options) -> int:
 
 def ranks(checkpoint: Checkpoint, layout: Layout, given: Options, cards: int) -> int:
     most = max(1, cards * given.get("nnodes", 1) // groups(given))
-    sizes = (size for size in working_sizes(checkpoint.config, layout) if size.bit_count() == 1)
+    sizes = (size for size in working_sizes(checkpoint.text, layout) if size.bit_count() == 1)
     return int(given.get("tensor_parallel_size") or max(size for size in sizes if size <= most))
 
 

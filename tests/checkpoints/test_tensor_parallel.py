@@ -5,6 +5,7 @@ from inference_patches.checkpoints import declaration
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.checkpoints.shards import Header
 from inference_patches.checkpoints.tensor_parallel import working_sizes
+from inference_patches.checkpoints.text_config import TextConfig
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}, torch.uint8, 2
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}, torch.float8_e4m3fn, 1
@@ -35,4 +36,4 @@ def test_working_sizes(changes, stored, cards, sizes):
     text, (declared, dtype, per_byte) = QWEN_27B | changes, stored
     down = Header(dtype, [64, text["intermediate_size"] // per_byte])
     layout = Layout(declaration.read(declared), {"model.layers.0.mlp.down_proj.weight": down})
-    assert working_sizes({"text_config": text}, layout, cards) == sizes
+    assert working_sizes(TextConfig.read({"text_config": text}), layout, cards) == sizes

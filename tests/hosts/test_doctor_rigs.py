@@ -49,7 +49,7 @@ def test_a_small_rig_holds_an_agents_context_with_drafts_and_a_16_bit_cache(publ
 def test_a_large_rig_gives_up_nothing(published):
     diagnosis, options = examine(published["unsloth"], imagined("4x32"))
     assert options["max_model_len"] == "auto" and HOST_EMBEDDING not in diagnosis.environment
-    assert options["speculative_config"]["draft_lm_head_quantization"] == "nvfp4"
+    assert options["speculative_config"]["speculator_options"]["screen"]
     assert not options.keys() & {"language_model_only", "mm_processor_kwargs"}
     assert "context_gains" not in diagnosis.model
 

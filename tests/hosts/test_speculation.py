@@ -274,10 +274,10 @@ class TestTheDefaults:
         with start(folder, *arguments, flags=flags) as server:
             yield server.wait_until_ready()
 
-    def test_the_draft_borrows_the_embedding_and_has_a_smaller_head(self, server):
+    def test_the_draft_borrows_the_embedding_and_screens_the_targets_head(self, server):
         (found,) = served.probe(server, "borrowings")
-        assert found.pop("heads in memory") == 2
-        assert found == {"shares the embedding": True, "heads": ["fp8", "nvfp4"]}
+        assert found.pop("heads in memory") == 1
+        assert found == {"shares the embedding": True, "screened tokens": served.VOCABULARY}
         assert "embedding: 1 pinned host memory" in " ".join(server.route_reports())
 
     @pytest.mark.parametrize("check", clients.CHECKS)

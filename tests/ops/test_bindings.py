@@ -70,6 +70,11 @@ def gdn(inputs=3, value_size=128, longest=1):
     }
 
 
+def screen(tokens=8, parts=1):
+    signs, scales = torch.zeros(1, 1, 128, 16, dtype=torch.uint8), torch.zeros(parts, 128)
+    return {"screen": (signs, scales, half(1, 128, 32), half(33, 32), tokens)}
+
+
 def changed(weight, **changes):
     names = "format", "codes", "group_scales", "row_scales", "group_size", "zeros"
     return {"weight": tuple((dict(zip(names, weight, strict=True)) | changes).values())}
@@ -170,6 +175,10 @@ VALID = {
         "tokens": (ints(2), ints(2).long(), ints(2)),
         "ring": (half(3, 4, 136), ints(1, 1), ints(2).long()),
         **{"keys": (half(3, 4, 128), ints(1, 2), ints(2).long()), "queries": half(2, 4, 128)},
+    },
+    "drafts.screen": {
+        **{"x": half(2, 32), "head": FP8, **screen()},
+        **{"codes": ints(2, 128).byte(), "terms": torch.zeros(2, 34), "out": ints(2, 256)},
     },
     "sum2": {"a": half(3, 8), "b": half(3, 8), "out": half(3, 8), "peers": None},
 }
@@ -280,6 +289,9 @@ VALID = {
         ("moe.grouped", {"gated": False}, "16 for each expert"),
         ("indexer.write", {"keys": (half(3, 6, 128), ints(1, 2), ints(2).long())}, "of 4 rows"),
         ("indexer.write", {"tokens": (ints(2), ints(2).long(), ints(3))}, "tables must have shape"),
+        ("drafts.screen", screen(tokens=9), "tokens must be rows of the head"),
+        ("drafts.screen", screen(parts=2), "scales must have shape"),
+        ("drafts.screen", {"codes": ints(2, 32).byte()}, "codes must have shape"),
         ("sum2", {"a": half(4097, 8)}, "at most 4096 units"),
         ("sum2", {"out": half(2, 8)}, "out must have shape"),
     ],

@@ -97,18 +97,24 @@ class RowSampling {
 };
 
 template <class Value, class Combine>
-__device__ __forceinline__ Value over_candidates(Value value, Combine combine) {
-  __shared__ Value partials[kDraftCandidates / kWarpSize];
+__device__ __forceinline__ Value over_warp(Value value, Combine combine) {
 #pragma unroll
   for (int mask = kWarpSize / 2; mask > 0; mask /= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, mask));
   }
+  return value;
+}
+
+template <int kThreads = kDraftCandidates, class Value, class Combine>
+__device__ __forceinline__ Value over_block(Value value, Combine combine) {
+  __shared__ Value partials[kThreads / kWarpSize];
+  value = over_warp(value, combine);
   __syncthreads();  // the last call's partials have been read
   if (threadIdx.x % kWarpSize == 0) partials[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   value = partials[0];
 #pragma unroll
-  for (int i = 1; i < kDraftCandidates / kWarpSize; ++i) value = combine(value, partials[i]);
+  for (int i = 1; i < kThreads / kWarpSize; ++i) value = combine(value, partials[i]);
   return value;
 }
 
@@ -131,7 +137,7 @@ __device__ __forceinline__ void choose(const ChooseDraftArgs& args) {
 
   float score = logit;
   if (sampling.temperature > 0.0f) {
-    score = (logit - over_candidates(logit, larger)) / sampling.temperature;
+    score = (logit - over_block(logit, larger)) / sampling.temperature;
     const float mass = expf(score);
     others[threadIdx.x] = {logit, mass};
     __syncthreads();
@@ -142,13 +148,12 @@ __device__ __forceinline__ void choose(const ChooseDraftArgs& args) {
       if (other.x > logit) ++better, better_mass += other.y;
     }
     const bool is_top_k = better < sampling.top_k;
-    const float total =
-        over_candidates(is_top_k ? mass : 0.0f, [](float a, float b) { return a + b; });
+    const float total = over_block(is_top_k ? mass : 0.0f, [](float a, float b) { return a + b; });
     const bool stays = better == 0 || (is_top_k && better_mass < sampling.top_p * total);
     score = stays ? score + sampling.noise(token) : __uint_as_float(0xff800000u);
   }
-  const bool wins = score == over_candidates(score, larger);
-  token = over_candidates(wins ? token : 0x7fffffff, [](int a, int b) { return min(a, b); });
+  const bool wins = score == over_block(score, larger);
+  token = over_block(wins ? token : 0x7fffffff, [](int a, int b) { return min(a, b); });
   if (threadIdx.x == 0) args.drafts[blockIdx.x] = token;
 }
 

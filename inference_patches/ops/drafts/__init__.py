@@ -5,6 +5,11 @@ See docs/design/speculation.md.
 
 import torch
 
+from inference_patches.formats import packed, table
+from inference_patches.formats import screen as screens
+from inference_patches.formats.packed import PackedWeight
+from inference_patches.formats.screen import Screen
+from inference_patches.ops import linear
 from inference_patches.ops.drafts import reference
 from inference_patches.ops.drafts.arguments import CANDIDATES, Sampling, Texts
 from inference_patches.runtime import devices, native
@@ -12,6 +17,7 @@ from inference_patches.runtime import devices, native
 __all__ = ["CANDIDATES", "Sampling", "Texts"]
 
 _WIDEST = native.limit("candidate_width")
+_TERMS = native.limit("screen_terms")
 
 
 def prepare(device: torch.device) -> None:
@@ -31,6 +37,32 @@ def candidates(logits: torch.Tensor) -> torch.Tensor:
         return reference.candidates(logits)
     out = logits.new_empty((len(logits), CANDIDATES), dtype=torch.int32)
     devices.launch("drafts.candidates", out.device, devices.rows(logits), out)
+    return out
+
+
+def screen_of(head: PackedWeight, tokens: int) -> Screen:
+    """Of its first rows, with the columns in the order in which its kernels take them."""
+    own = head.row_range(0, tokens)
+    return screens.build(
+        lambda: (linear.as_kernel_input(rows, head) for rows in packed.row_ranges(own)), tokens
+    )
+
+
+def is_worth_screening(rows: int, head: PackedWeight) -> bool:
+    """By count, each row of x costs a screen as much as half a bit a weight costs the head."""
+    return rows <= 2 * table.sizes(head.format).code_bits
+
+
+def screened_candidates(x: torch.Tensor, head: PackedWeight, screen: Screen) -> torch.Tensor:
+    """As `candidates` of x's logits, of which it computes only two in each part of the screen."""
+    if not x.is_cuda:
+        exact = linear.reference(x, head)
+        return reference.screened(linear.as_kernel_input(x, head), exact, screen)
+    codes = screen.signs.new_empty((len(x), screen.signs.shape[1] * screens.UNIT))
+    terms = screen.scales.new_empty((len(x), _TERMS))
+    out = x.new_empty((len(x), CANDIDATES), dtype=torch.int32)
+    inputs = linear.as_kernel_input(x, head), linear.native_weight(head), screen
+    devices.launch("drafts.screen", x.device, *inputs, codes, terms, out)
     return out
 
 

@@ -7,6 +7,7 @@ import torch
 from inference_patches.runtime import native
 
 CANDIDATES = native.limit("draft_candidates")  # of a row of logits
+SCORED = native.limit("screen_teams")  # rows of each part of a screen
 LONGEST_MATCH = native.limit("lookup_match")  # beyond which the later of two matches wins
 
 

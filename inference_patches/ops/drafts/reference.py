@@ -5,7 +5,14 @@ import itertools
 import torch
 from torch.nn import functional
 
-from inference_patches.ops.drafts.arguments import CANDIDATES, LONGEST_MATCH, Sampling, Texts
+from inference_patches.formats.screen import Screen, unpacked
+from inference_patches.ops.drafts.arguments import (
+    CANDIDATES,
+    LONGEST_MATCH,
+    SCORED,
+    Sampling,
+    Texts,
+)
 
 UNIT = 8
 _LARGEST, _WORD = torch.finfo(torch.float16).max, 0xFFFFFFFF
@@ -17,6 +24,20 @@ def candidates(logits: torch.Tensor) -> torch.Tensor:
     best, turns = padded.unflatten(1, (-1, CANDIDATES)).max(dim=1)
     units = (turns * CANDIDATES + torch.arange(CANDIDATES)) // UNIT * (best > -_LARGEST)
     return torch.stack((best.view(torch.int16), units.short()), dim=2).view(torch.int32)[..., 0]
+
+
+def screened(x: torch.Tensor, logits: torch.Tensor, screen: Screen) -> torch.Tensor:
+    parts, directions = len(screen.scales), screen.directions.float()
+    rows = max(SCORED, -(-screen.tokens // parts))
+    signs = unpacked(screen.signs[:, :, :rows].transpose(1, 2))[..., : x.shape[1]]
+    scores = signs @ (x * directions[-1]).T * screen.scales[:, :rows, None]
+    scores += screen.corrections[:, :rows].float() @ (directions[:-1] @ x.float().T)
+    tokens = torch.arange(rows * parts).view(rows, parts)
+    scores = scores.permute(2, 1, 0).where(tokens < screen.tokens, -torch.inf)
+    is_scored = torch.zeros_like(scores, dtype=torch.bool)
+    is_scored.scatter_(1, scores.topk(SCORED, dim=1).indices, True)
+    own = slice(screen.tokens)
+    return candidates(logits[:, own].where(is_scored.flatten(1)[:, own], -torch.inf))
 
 
 def _rotated(word: torch.Tensor, bits: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ from inference_patches.checkpoints import audit, drafter, files, footprint, sele
 from inference_patches.checkpoints.files import Checkpoint
 from inference_patches.checkpoints.layout import Layout
 from inference_patches.errors import SetupError
+from inference_patches.formats import screen
 from inference_patches.plan import Model, Plan, contracts, refusals, speculation, table
 from inference_patches.serving import launch, planning
 from inference_patches.serving.arguments import Options
@@ -106,7 +107,7 @@ def cost(
     config, ranks = selection.speculation_of(options), plan.engine.ranks
     if not config:
         return sizing.Drafts()
-    count, format = config.get("num_speculative_tokens"), config.get("draft_lm_head_quantization")
+    count, format = config.get("num_speculative_tokens"), speculation.smaller_head(config)
     if not isinstance(count, int):
         return None
     if source.checkpoint is None:
@@ -116,7 +117,11 @@ def cost(
     else:
         layout = Layout(source.checkpoint.declaration, source.checkpoint.headers)
         held = footprint.of_draft_layer(source.checkpoint, layout, ranks, plan.decoder.is_ours)
-    head = footprint.of_draft_head(checkpoint, plan.model.layout, ranks, format) if format else 0
+    text, head = checkpoint.text, 0
+    if format == speculation.SCREEN:
+        head = screen.size_bytes(text.vocab_size // ranks, text.hidden_size)
+    elif format:
+        head = footprint.of_draft_head(checkpoint, plan.model.layout, ranks, format)
     schedule = tuple(map(tuple, config.get("num_speculative_tokens_per_batch_size") or ()))
     if held is None:
         return None

@@ -16,7 +16,7 @@ from inference_patches.checkpoints.tensor_parallel import (
     working_sizes,
 )
 from inference_patches.formats.schemes import Scheme
-from inference_patches.plan import Plan
+from inference_patches.plan import Plan, speculation
 from inference_patches.runtime.inventory import Gpu
 from inference_patches.runtime.workspace import WORKSPACE_BYTES
 from inference_patches.serving.doctor import drafting, host_cache, memory_budget, sizing
@@ -100,7 +100,7 @@ def _follow_drafts(budget: sizing.Budget, diagnosis: Diagnosis, head_bytes: int)
         message = "Off, since it would leave too little for the context. --speculation mtp insists."
         diagnosis.note("speculation", "warning", message)
     elif head_bytes and not budget.drafts.head_bytes:
-        del config["draft_lm_head_quantization"]
+        diagnosis.options["speculative_config"] = speculation.with_the_targets_head(config)
 
 
 def _follow_images(budget: sizing.Budget, diagnosis: Diagnosis, sizes: list[int]) -> None:
@@ -134,7 +134,7 @@ def _follow(budget: sizing.Budget, diagnosis: Diagnosis) -> None:
 
 def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> str:
     """For a model that does not fit."""
-    sizes = working_sizes(checkpoint.config, layout)
+    sizes = working_sizes(checkpoint.text, layout)
 
     def fewest_ranks(layout: Layout, least: int, budget: sizing.Budget) -> int | None:
         for ranks in (size for size in sizes if size >= least):
@@ -155,7 +155,7 @@ def _cure(roomiest: sizing.Budget, checkpoint: Checkpoint, layout: Layout) -> st
             )
     if needed:
         return f"It fits {needed} such cards. On fewer, take a more quantised checkpoint."
-    if is_limited_by_act_order(checkpoint.config, layout):
+    if is_limited_by_act_order(checkpoint.text, layout):
         return f"{ACT_ORDER}, so it splits {sizes[-1]} ways at most. Take a checkpoint with none."
     return (
         f"It splits {sizes[-1]} ways at most, and fits no number of such cards. Take a smaller or "

@@ -79,7 +79,7 @@ def _note_idle_cards(diagnosis: Diagnosis, cards: int, ranks: int) -> None:
 
 
 def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, cards: int) -> None:
-    given, sizes = diagnosis.given, working_sizes(checkpoint.config, layout)
+    given, sizes = diagnosis.given, working_sizes(checkpoint.text, layout)
     ranks, listed = planning.ranks(checkpoint, layout, given, cards), ", ".join(map(str, sizes))
     diagnosis.options["tensor_parallel_size"] = ranks
     diagnosis.model |= {"tensor_parallel_sizes": sizes, "tensor_parallel_size": ranks}
@@ -92,7 +92,7 @@ def choose_ranks(diagnosis: Diagnosis, checkpoint: Checkpoint, layout: Layout, c
         if "distributed_executor_backend" not in given:  # one may place ranks in its own way
             raise SetupError(message)
         diagnosis.note("cards", "warning", message)
-    cause = f". {ACT_ORDER}" if is_limited_by_act_order(checkpoint.config, layout) else ""
+    cause = f". {ACT_ORDER}" if is_limited_by_act_order(checkpoint.text, layout) else ""
     if ranks not in sizes:
         raise SetupError(f"The model does not split {ranks} ways{cause}. These do: {listed}.")
     diagnosis.note("ranks", "ok", f"TP{ranks}; the sizes that work are {listed}{cause}")

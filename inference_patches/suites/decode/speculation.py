@@ -1,15 +1,20 @@
 """The kernels that only a step with drafts launches."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 
-from inference_patches.ops import drafts, gdn_core
+from inference_patches.formats.packed import PackedWeight
+from inference_patches.formats.quantize import pack
+from inference_patches.ops import drafts, gdn_core, linear
 from inference_patches.suites.decode import samples
+from inference_patches.suites.support import timing, weights
 from inference_patches.suites.support.checks import Check, same_bits
 
 _DRAFTS, _ACCEPTED, _KNOWN = 15, 12, 4
-_TEXT, _VOCABULARY = 20_000, 62080
+_TEXT, _LONGEST_TEXT, _VOCABULARY = 20_000, 256 * 1024, 62080
 
 
 def _check_replay(device: torch.device) -> Check:
@@ -45,6 +50,18 @@ def _check_choice(device: torch.device) -> Check:
     return _equal("a sampled draft = the noisy argmax", ours, likely.gather(1, best)[:, 0])
 
 
+def _check_screen(device: torch.device) -> Check:
+    """Each state is one of the head's rows, which is thus by far its likeliest."""
+    stored = weights.random_stored("fp8", 1000, 512, device)
+    exact, head = weights.exact_weight(stored), pack(stored)
+    x, greedy = exact[:8].half(), torch.full([8], -1, device=device)
+    ones = torch.ones(8, device=device)
+    sampling = drafts.Sampling(greedy, greedy, ones, greedy, ones.int(), ones)
+    candidates = drafts.screened_candidates(x, head, drafts.screen_of(head, head.rows))
+    ours, expected = drafts.choose(candidates, head.rows, sampling), x.double() @ exact.T
+    return _equal("a screened draft = the argmax", ours, expected.argmax(dim=1))
+
+
 def _check_lookup(device: torch.device) -> Iterator[Check]:
     text = torch.randperm(_TEXT, dtype=torch.int32, device=device)
     copied, ints = text[100 : 100 + _DRAFTS].long(), text.new_tensor
@@ -65,4 +82,41 @@ def verify(device: torch.device) -> Iterator[Check]:
     drafts.prepare(device)
     yield _check_replay(device)
     yield _check_choice(device)
+    yield _check_screen(device)
     yield from _check_lookup(device)
+
+
+def _head_rows(device: torch.device) -> Iterator[dict[str, Any]]:
+    head, copy = (
+        pack(weights.random_stored(format, _VOCABULARY, samples.HIDDEN, device))
+        for format in ("fp8", "nvfp4")
+    )
+    screen = drafts.screen_of(head, _VOCABULARY)
+
+    def screened(x: torch.Tensor) -> timing.Call:
+        own = screen._replace(signs=screen.signs.clone())
+        return partial(drafts.screened_candidates, x, head, own)
+
+    def whole(x: torch.Tensor, weight: PackedWeight) -> timing.Call:
+        return lambda: drafts.candidates(linear.linear(x, weight))
+
+    for rows in (1, 4, 16):
+        x = weights.random_activations(rows, samples.HIDDEN, device)
+        contenders = {
+            "ours": partial(screened, x),
+            "head": partial(whole, x, head),
+            "nvfp4": partial(whole, x, copy),
+        }
+        yield timing.timed_row(f"a draft's candidates M={rows}", contenders, screen.signs.nbytes)
+
+
+def _lookup_call(device: torch.device) -> timing.Call:
+    text = torch.randint(_VOCABULARY, (1, _LONGEST_TEXT), dtype=torch.int32, device=device)
+    texts = drafts.Texts(text, text.new_tensor([_LONGEST_TEXT]), text.new_zeros(1).long())
+    return partial(drafts.look_up, text[:, :_DRAFTS].long(), _KNOWN, texts)
+
+
+def timed_rows(device: torch.device) -> list[dict[str, Any]]:
+    drafts.prepare(device)
+    lookup = {"ours": partial(_lookup_call, device)}
+    return [*_head_rows(device), timing.timed_row("lookup in 256K", lookup, 4 * _LONGEST_TEXT)]

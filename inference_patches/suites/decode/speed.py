@@ -18,7 +18,7 @@ from inference_patches.ops import (
 )
 from inference_patches.runtime.ranks.peer_channel import MAX_RANKS
 from inference_patches.runtime.ranks.topology import Link, Wiring
-from inference_patches.suites.decode import samples
+from inference_patches.suites.decode import samples, speculation
 from inference_patches.suites.linear import LAYERS
 from inference_patches.suites.support import teams, timing
 from inference_patches.suites.support.weights import random_stored, stored_bytes
@@ -90,6 +90,7 @@ def bench(device: torch.device) -> timing.Report:
         _all_reduce_row("all-reduce + norm", 1, Link.NVLINK, device),
         _all_reduce_row("all-reduce + norm M=8", 8, Link.NVLINK, device),
         _all_reduce_row("all-reduce + norm, host memory", 1, Link.HOST, device),
+        *speculation.timed_rows(device),
     ]
     note = (
         "The all-reduce's rank receives its own values, so no NVLink latency is in it. In host "

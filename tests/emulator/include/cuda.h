@@ -102,6 +102,11 @@ Value atomicAdd(Value* address, Addend addend) {
   return *address += addend, old;
 }
 
+inline unsigned atomicMax(unsigned* address, unsigned value) {
+  const unsigned old = *address;
+  return *address = old > value ? old : value, old;
+}
+
 inline unsigned atomicInc(unsigned* address, unsigned last) {
   const unsigned old = *address;
   return *address = old >= last ? 0 : old + 1, old;
@@ -135,12 +140,21 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 
+inline int __dp4a(int a, int b, int sum) {
+  for (int at = 0; at < 32; at += 8) sum += (signed char)(a >> at) * (signed char)(b >> at);
+  return sum;
+}
+
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   return ptx::prmt_b32(a, a, b, selector & 0x7777), a;
 }
 
 inline float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::bit_cast<unsigned>(value); }
+
+inline int __float2int_rn(float value) {
+  return value != value ? 0 : value >= 0x1p31f ? ~0u >> 1 : int(rintf(fmaxf(value, -0x1p31f)));
+}
 
 inline unsigned __float2uint_rn(float value) {
   return value >= 0x1p32f ? ~0u : value > 0 ? unsigned(rintf(value)) : 0;

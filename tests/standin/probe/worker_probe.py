@@ -68,7 +68,7 @@ class Probe(Scripted):
         return {
             "heads in memory": sum(type(held) is type(target.lm_head) for held in gc.get_objects()),
             "shares the embedding": draft.model.embed_tokens is target.model.embed_tokens,
-            "heads": [model.lm_head.packed_format for model in (target, draft)],
+            "screened tokens": self.model_runner.speculator.screened[1].tokens,
         }
 
     def probe_leave_tails_stale(self):

@@ -19,11 +19,9 @@ from inference_patches.checkpoints.declaration import Declared
 from inference_patches.checkpoints.layout import undeclared_codes
 from inference_patches.errors import SetupError
 from inference_patches.formats import packed, quantize, stored_linear
-from inference_patches.formats.packed import ROW_GROUP, PackedWeight, pack_fp16
+from inference_patches.formats.packed import PackedWeight, pack_fp16
 from inference_patches.ops import linear
 from inference_patches.plan import Plan
-
-_VALUES_AT_ONCE = 1 << 24  # that are rounded, which takes about 40 bytes each
 
 
 def packed_weight(layer: Any) -> PackedWeight:
@@ -107,16 +105,13 @@ def is_linear(module: Any) -> bool:
     return isinstance(module, LinearBase) and not module.prefix.endswith(".conv1d")
 
 
+def weight_of(layer: Any) -> PackedWeight:
+    """Also of an FP16 layer that stays vLLM's, whose memory it then shares."""
+    return packed_weight(layer) if is_packed(layer) else pack_fp16(layer.weight.data, in_place=True)
+
+
 def row_ranges(layer: Any) -> Iterator[torch.Tensor]:
-    """A layer's matrix in FP32, some rows at a time."""
-    if not is_packed(layer):
-        matrix = layer.weight.data
-        step = ROW_GROUP * max(1, _VALUES_AT_ONCE // (ROW_GROUP * matrix.shape[1]))
-        return (rows.float() for rows in matrix.split(step))
-    weight = packed_weight(layer)
-    step = ROW_GROUP * max(1, _VALUES_AT_ONCE // (ROW_GROUP * weight.columns))
-    ranges = (weight.row_range(start, start + step) for start in range(0, weight.rows, step))
-    return (packed.unpack(rows)[:, : weight.columns] for rows in ranges)
+    return packed.row_ranges(weight_of(layer))
 
 
 def install_rounded(layer: Any, matrix: Iterable[torch.Tensor], format: str) -> None:

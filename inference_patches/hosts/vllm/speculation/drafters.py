@@ -12,10 +12,13 @@ from vllm.v1.worker.gpu.spec_decode.dflash2.speculator import DFlash2Speculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from inference_patches.formats.packed import PackedWeight
+from inference_patches.formats.screen import Screen
 from inference_patches.hosts.vllm import patching
+from inference_patches.hosts.vllm.layers import linear
 from inference_patches.hosts.vllm.speculation import options, verification
 from inference_patches.ops import drafts
-from inference_patches.plan import depth
+from inference_patches.plan import depth, speculation
 
 
 class Drafter(DraftModelSpeculator):
@@ -57,6 +60,28 @@ class Drafter(DraftModelSpeculator):
 
 
 class Mtp(Drafter, MTPSpeculator):
+    screened: tuple[PackedWeight, Screen] | None = None
+
+    def load_draft_model(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().load_draft_model(*args, **kwargs)
+        head, dtype = model.lm_head, self.vllm_config.model_config.head_dtype
+        fits = not drafts.refusal(dtype, head.num_embeddings_per_partition)
+        self.takes_candidates = fits and self.shares_noise and self.use_local_argmax_reduction
+        end = min(head.shard_indices.org_vocab_end_index, model.logits_processor.org_vocab_size)
+        tokens = end - head.shard_indices.org_vocab_start_index
+        is_asked = speculation.smaller_head(vars(self.speculative_config)) == speculation.SCREEN
+        if is_asked and self.takes_candidates and tokens > 0:
+            self.screened = (weight := linear.weight_of(head)), drafts.screen_of(weight, tokens)
+        return model
+
+    def _candidates(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if self.screened and drafts.is_worth_screening(len(hidden_states), self.screened[0]):
+            return drafts.screened_candidates(hidden_states, *self.screened)
+        head, processor = self.model.lm_head, self.model.logits_processor
+        logits = processor._apply_head(head, hidden_states, None)
+        processor._mask_outside_vocab(logits, head)
+        return drafts.candidates(logits)
+
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         if (asked := new_req_data.sampling_params) and asked.temperature:
@@ -90,16 +115,12 @@ class Mtp(Drafter, MTPSpeculator):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        head, processor = self.model.lm_head, self.model.logits_processor
-        width = head.num_embeddings_per_partition
-        is_ours = self.shares_noise and self.use_local_argmax_reduction
-        if not is_ours or drafts.refusal(self.vllm_config.model_config.head_dtype, width):
+        if not self.takes_candidates:
             return super().sample_draft(hidden_states, positions, requests, *args, **kwargs)
-        logits = processor._apply_head(head, hidden_states, None)
-        processor._mask_outside_vocab(logits, head)
-        candidates = drafts.candidates(logits)
+        head, candidates = self.model.lm_head, self._candidates(hidden_states)
         if head.tp_size > 1:
             candidates = tensor_model_parallel_all_gather(candidates)
+        width = head.num_embeddings_per_partition
         return drafts.choose(candidates, width, self._sampling(requests, positions))
 
 
