@@ -5,6 +5,7 @@ Starts take minutes and little of the GPU, so all the servers start side by side
 
 import contextlib
 import functools
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,6 +173,23 @@ def test_short_prefills_replay_graphs(names, ready, checkpoint, scratch):
     for length in (161, 130, 97, 50, 33, 20, 2):
         assert max(served.distances(model, served.complete(server, length))) <= served.TOLERANCE
     agent.assert_reuses_the_prefix(server, model)
+
+
+@on("busy-drafting")
+def test_prompts_that_take_turns_with_a_stream_spoil_neither(names, ready, checkpoint, scratch):
+    (server,), model = ready, oracles.load(model_for(names[0], checkpoint, scratch))
+
+    def answer(length, new_tokens):
+        prompt = random.Random(-length).choices(range(900), k=length)
+        request = {"prompt": prompt, "temperature": 0, "logprobs": 0}
+        events = server.timed_completion(new_tokens, **request)
+        return prompt, *served.sampled([choice for _, choice in events])
+
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(answer, 5, 1500)
+        answers = [answer(length, 12) for length in (9, 1300, 100, 700, 161)]
+        assert not stream.done()
+        assert soak.worst_distance([*answers, stream.result()], model) <= served.TOLERANCE
 
 
 @on("invariant invariant-speculation")

@@ -132,19 +132,22 @@ def test_an_overflow_spoils_neither_cache(start, seed):
     assert engine.turn(prompt, [END]) > 8000 and not engine.held_blocks()
 
 
-@pytest.mark.parametrize("host_blocks", [0, 150])
+@pytest.mark.parametrize(("host_blocks", "graphed"), [(0, 0), (150, 0), (0, 160), (150, 160)])
 @pytest.mark.parametrize("name", ["mtp", "plain", "lookup", "a slot for each draft", "sync"])
-def test_clients_that_crowd_a_small_cache_read_only_their_own_text(start, name, host_blocks):
+def test_clients_that_crowd_a_small_cache_read_only_their_own_text(
+    start, name, host_blocks, graphed
+):
     rig = replace(
         RIGS[name],
         block=48,
         blocks=130 if "slot" in name else 85,
         host_blocks=host_blocks,
         chunk=200,
+        graphed=graphed,
     )
     engine, chance = start(rig), random.Random(3)
     histories, jobs = [text(0, 100)], []
-    for _ in range(1500):
+    for _ in range(2000):
         if len(jobs) < 6 and chance.random() < 0.2:
             history = chance.choice(histories[-8:])
             kept = history[: chance.choice((900, 900, chance.randrange(900)))]
@@ -187,6 +190,36 @@ def test_a_long_prompt_takes_small_chunks_only_while_another_decodes(start):
     waits = [sum(step.values()) for step in engine.steps[1:] if len(step) > 1]
     assert all(stream.name in step for step in engine.steps[: len(waits)])
     assert sum(waits) > 30000 and max(waits) <= 1664 // 5
+
+
+@pytest.mark.parametrize("name", ["mtp", "plain", "sync", "host"])
+def test_with_graphs_one_prompt_takes_turns_with_a_stream_and_each_hits_next_time(start, name):
+    engine = start(replace(RIGS[name], graphed=160))
+    stream = engine.submit(text(1, 10), text(2, 900))
+    for _ in range(3):
+        engine.step()
+    engine.steps.clear()
+    prompt = engine.submit(text(3, 8000), [END])
+    engine.finish()
+    turns = engine.steps[: 2 * 8000 // 160]
+    assert [list(step) for step in turns] == [[prompt.name], [stream.name]] * (8000 // 160)
+    assert max(step.get(prompt.name, 0) for step in turns) == 160
+    assert stream.received == stream.reply
+    for job in (stream, prompt):
+        known = job.prompt + job.reply
+        assert len(known) - engine.turn([*known, 5], [END]) <= 32
+
+
+def test_a_prompt_that_finds_no_room_costs_a_stream_one_turn(start):
+    engine = start(Rig(blocks=30, graphed=160))
+    engine.submit(text(1, 15000), text(2, 900))
+    while not engine.jobs["0"].received:
+        engine.step()
+    engine.steps.clear()
+    engine.submit(text(3, 15000), [END])
+    for _ in range(100):
+        engine.step()
+    assert [list(step) for step in engine.steps] == [[], *[["0"]] * 99]
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one allocation", "one a layer"])

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import secrets
 
 import openai
 from huggingface_hub import constants
@@ -107,9 +108,10 @@ def assert_reuses_the_prefix(server, model, length=2600):
         )
 
     words = random.Random(1).choices(range(900), k=length + 30)
-    history, _, _ = turn(words[:length], "warm", 40)
-    tokens, tops, cached = turn(history + words[length:], "warm")
-    cold_tokens, cold_tops, cold_cached = turn(history + words[length:], "cold")
+    warm, cold = secrets.token_hex(), secrets.token_hex()  # a server may be asked twice
+    history, _, _ = turn(words[:length], warm, 40)
+    tokens, tops, cached = turn(history + words[length:], warm)
+    cold_tokens, cold_tops, cold_cached = turn(history + words[length:], cold)
     assert cached >= len(history) - 32 and cold_cached == 0
     assert tokens == cold_tokens
     pairs = zip(tops, cold_tops, strict=True)

@@ -24,6 +24,7 @@ class Rig:
     has_draft_slots: bool = False  # a state for each draft, as vLLM's own GDN kernels keep
     is_async: bool = True
     chunk: int = 2048
+    graphed: int = 0  # the longest prefill for which the workers have a graph
 
     @property
     def context(self):

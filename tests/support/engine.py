@@ -71,6 +71,7 @@ class Engine:
             block_size=rig.block,
             hash_block_size=rig.block,
         )
+        self.scheduler.graphed_tokens = rig.graphed
         self.scheduler.num_spec_tokens = self.scheduler.num_lookahead_tokens = rig.drafts
         config.speculative_config = SimpleNamespace(method="mtp", max_num_new_slots_for_drafting=0)
         self._hasher = kv_cache_utils.get_request_block_hasher(

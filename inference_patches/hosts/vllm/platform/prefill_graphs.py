@@ -38,6 +38,7 @@ class GraphManager(cudagraph_utils.ModelCudaGraphManager):
             cudagraph_utils.BatchExecutionDescriptor(CUDAGraphMode.FULL, size, num_reqs=1)
             for size in (_sizes(self.vllm_config) if captured else ())
         ]
+        self.longest_prefill = max((each.num_tokens for each in self._prefills), default=0)
         # Last, since vLLM estimates the memory of all graphs from the first.
         captured += reversed(self._prefills)
 
