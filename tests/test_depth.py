@@ -4,21 +4,27 @@ import collections
 import random
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from inference_patches.errors import SetupError
-from inference_patches.plan import depth, speculation
+from inference_patches.plan import copying, depth, speculation
 
 RIGS = [(True, 1, False), (True, 2, False), (True, 4, False), (False, 1, False), (True, 4, True)]
 
 
-def simulated(policy, clients, accepted, rounds):
-    """The widths of the rounds. `accepted` draws one client's, given the width."""
-    requests = list(map(str, range(clients)))
+def simulated(policy, clients, accepted, rounds, text=None, period=10**9):
+    """The widths of the rounds. `accepted` draws one client's, given the width.
+
+    All clients write one text, which repeats itself after `period` tokens.
+    """
+    requests, text = list(map(str, range(clients))), [] if text is None else text
     waiting = collections.deque([policy.choose(requests)] * 3)
     for _ in range(rounds):
         yield (width := waiting.popleft())
+        text += [at % period for at in range(len(text), len(text) + 9)]
         for request in requests:
-            policy.observe(request, width, accepted(width))
+            policy.observe(request, width, accepted(width), text)
         waiting.append(policy.choose(requests))
 
 
@@ -35,9 +41,9 @@ def at_rate(rate, drafter, draw):
 @pytest.mark.parametrize("rate", [0.4, 0.72, 0.9])
 def test_with_no_matches_it_is_within_5_percent_of_the_best_fixed_depth(rig, clients, rate):
     drafter, draw, widths = depth.Drafter(), random.Random(0), []
-    for _ in range(max(1, 8 // clients)):
+    for _ in range(32 // clients):
         policy = depth.Policy(depth.costs_of(*rig), drafter, sequences=16)
-        widths += simulated(policy, clients, at_rate(rate, drafter, draw), 200)
+        widths += simulated(policy, clients, at_rate(rate, drafter, draw), 60)
 
     def speed(widths):
         tokens = sum(rate**at for width in widths for at in range(1 + drafter.drafts(width)))
@@ -49,16 +55,33 @@ def test_with_no_matches_it_is_within_5_percent_of_the_best_fixed_depth(rig, cli
 @pytest.mark.parametrize("drafter", [depth.Drafter(), depth.Drafter(block=7)])
 def test_it_follows_a_text_from_noise_into_a_copy_and_out_again(drafter):
     policy = depth.Policy(depth.costs_of(True, 4, False), drafter, sequences=4)
-    for accepted, is_right in [(lambda _: 0, {0, 1}), (int, {15}), (lambda _: 0, {0, 1})]:
-        widths = list(simulated(policy, 1, accepted, 150))
+    noise, guessed, copy = (lambda _: 0, 10**9, {0, 1, 2}), (int, 10**9, {7}), (int, 100, {15})
+    # Nor is a text worth the rows whose repeats do not go on as they did.
+    text, pieces = [], (at_rate(0.6, drafter, random.Random(0)), 100, {1, 2, 3, 5, 7})
+    for accepted, period, is_right in [noise, guessed, copy, pieces, noise]:
+        widths = list(simulated(policy, 1, accepted, 150, text, period))
         assert sum(width in is_right for width in widths[-50:]) >= 40
+
+
+@given(st.lists(st.sampled_from([0, 70_000, 248_319]), max_size=400), st.integers(1, 16))
+@example([1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 2, 3, 4, 5, 6, 7, 8, 9], 1)
+def test_a_text_repeats_if_its_last_eight_tokens_came_before(tokens, step):
+    text, tokens = copying.Text(), [token + 1 for token in tokens]
+    for end in range(1, len(tokens) + 1, step):
+        earlier = (tokens[at : at + 8] for at in range(end - 8))
+        assert text.repeats(tokens[:end]) == (tokens[end - 8 : end] in earlier)
+
+
+def test_a_request_that_steps_alone_takes_the_width_of_the_others_if_its_rows_fit():
+    policy = depth.Policy(depth.costs_of(True, 4, False), depth.Drafter(), sequences=16)
+    assert policy.choose(list("abcd"), pending=15) == 15 > policy.choose(list("abcde"), pending=15)
 
 
 @pytest.mark.parametrize("sequences", [1, 4, 8, 16, 64, 256])
 def test_no_step_has_more_rows_than_the_memory_plan_counts(sequences):
     for clients in {1, 2, 5, 9, 17, 33, sequences} & set(range(1 + sequences)):
         policy = depth.Policy(depth.costs_of(True, 4, False), depth.Drafter(), sequences)
-        widest = max(simulated(policy, clients, int, 20))
+        widest = max(simulated(policy, clients, int, 20, period=9))
         assert clients * (1 + widest) <= max(sequences, depth.most_rows(sequences))
 
 

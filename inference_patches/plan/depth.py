@@ -4,9 +4,12 @@ Nothing here is timed, and a request learns from no other, so two starts choose 
 See docs/design/speculation.md.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from inference_patches.plan.copying import Text
 
 DEPTHS = (0, 1, 2, 3, 5, 7)  # that come from the drafter alone
 DEEPEST, WIDEST = DEPTHS[-1], 15  # the widest step's later drafts come from a lookup
@@ -15,9 +18,8 @@ _PASSES_BEFORE_A_LOOKUP = 4
 _TILES = (8, 16, 32, 64)  # rows that the linears take at once
 _MEMORY, _IDLE_MEMORY = 0.96, 0.99  # the weight of the past, in a round with drafts or none
 _USUAL_RATE, _USUAL_TRIALS = 0.72, 1.5  # what a rate falls back to while it is not tried
-_STREAK = 5  # accepted drafts, after which the text is likely to be a copy
 _HOPED_GAIN = 9.0  # accepted drafts of the widest step, in a copy
-_LEARNING, _HOPE = 0.15, 0.01  # how quickly that follows such steps, and returns without them
+_LEARNING, _HOPE = 0.15, 0.002  # how quickly that follows such steps, and returns without them
 
 
 class Costs(NamedTuple):
@@ -82,7 +84,7 @@ class Record:
         rate = (self.hits + _USUAL_RATE * _USUAL_TRIALS) / (self.trials + _USUAL_TRIALS)
         return rate * (1 - rate**drafts) / (1 - rate)
 
-    def after(self, width: int, drafts: int, accepted: int) -> "Record":
+    def after(self, width: int, drafts: int, accepted: int, is_copying: bool) -> "Record":
         gain = self.gain
         if width > drafts:
             gain += _LEARNING * (accepted - gain)
@@ -90,9 +92,7 @@ class Record:
             gain += _HOPE * (_HOPED_GAIN - gain)
         hits, trials = min(accepted, drafts), min(accepted + 1, drafts)
         kept = _MEMORY if drafts else _IDLE_MEMORY
-        return Record(
-            kept * self.hits + hits, kept * self.trials + trials, accepted >= _STREAK, gain
-        )
+        return Record(kept * self.hits + hits, kept * self.trials + trials, is_copying, gain)
 
 
 class Policy:
@@ -101,6 +101,7 @@ class Policy:
     def __init__(self, costs: Costs, drafter: Drafter, sequences: int) -> None:
         self._costs, self._drafter, self._sequences = costs, drafter, sequences
         self._records: dict[str, Record] = {}
+        self._texts = defaultdict[str, Text](Text)
 
     def cost(self, width: int, clients: int) -> float:
         rows, (tiles, row, draft) = clients * (1 + width), self._costs
@@ -114,7 +115,10 @@ class Policy:
             record.gain if record.is_copying and width > drafts else record.accepted(drafts)
         )
 
-    def choose(self, requests: Sequence[str]) -> int:
+    def choose(self, requests: Sequence[str], pending: int | None = None) -> int:
+        """`pending` is the width of those that sit this step out, which the others then take."""
+        if pending is not None and len(requests) <= most_clients(pending, self._sequences):
+            return pending
         records = [self._records.setdefault(request, Record()) for request in requests]
         clients = len(records)
         return max(
@@ -124,10 +128,15 @@ class Policy:
             ),
         )
 
-    def observe(self, request: str, width: int, accepted: int) -> None:
+    def observe(self, request: str, width: int, accepted: int, tokens: Sequence[int]) -> None:
+        """`tokens` are all the request's, with this round's."""
         if record := self._records.get(request):
+            # Not for the first token, which would wait for the whole prompt to be read.
+            may_look_up = width and len(self._records) <= most_clients(WIDEST, self._sequences)
+            is_copying = bool(may_look_up) and self._texts[request].repeats(tokens)
             drafts = self._drafter.drafts(width)
-            self._records[request] = record.after(width, drafts, accepted)
+            self._records[request] = record.after(width, drafts, accepted, is_copying)
 
     def forget(self, request: str) -> None:
         self._records.pop(request, None)
+        self._texts.pop(request, None)

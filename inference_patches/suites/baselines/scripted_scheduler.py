@@ -10,6 +10,6 @@ class Scripted(AsyncScheduler):
         super().__init__(*args, **kwargs)
         self._choose, self.depth_policy.choose = self.depth_policy.choose, self._choose_as_asked
 
-    def _choose_as_asked(self, requests: Any) -> Any:
+    def _choose_as_asked(self, requests: Any, *rest: Any) -> Any:
         scripts = (self.requests[name].sampling_params.extra_args or {} for name in requests)
-        return next(scripts, {}).get("depth", self._choose(requests))
+        return next(scripts, {}).get("depth", self._choose(requests, *rest))

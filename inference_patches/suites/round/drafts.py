@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from inference_patches.plan import speculation
+from inference_patches.plan import depth, speculation
 from inference_patches.suites.round import depths, turn
 from inference_patches.suites.support import profile, proxy, scripts
 from inference_patches.suites.support.timing import Report
@@ -30,8 +30,9 @@ class Case(NamedTuple):
     prompt_tokens: int = _SHORT
 
     def script(self, rounds: int) -> dict[str, Any]:
+        """Only the server `default` follows its depth, which is a lookup's."""
         reply, hits = scripts.accepting(self.accepted, rounds)
-        return {"new_tokens": len(reply), **scripts.fields(reply, hits)}
+        return {"new_tokens": len(reply), **scripts.fields(reply, hits, depth=depth.WIDEST)}
 
 
 CASES = {

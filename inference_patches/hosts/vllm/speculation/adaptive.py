@@ -38,17 +38,24 @@ def _choosing(update: Any, scheduler: Any, scheduled: Any) -> None:
     if policy := scheduler.depth_policy:
         for request in scheduled.finished_req_ids:
             policy.forget(request)
-        scheduled.num_spec_tokens_to_schedule = policy.choose(scheduled.num_scheduled_tokens)
+        stepping = scheduled.num_scheduled_tokens
+        others = (r for r in scheduler.running if r.request_id not in stepping)
+        # Only a step in which all have as many drafts runs in a graph.
+        pending = {r.request_id: len(r.spec_token_ids) for r in others if r.spec_token_ids}
+        width = policy.choose([*stepping, *pending], next(iter(pending.values()), None))
+        scheduled.num_spec_tokens_to_schedule = width
     update(scheduler, scheduled)
 
 
 def _observing(update: Any, scheduler: Any, scheduled: Any, output: Any) -> Any:
+    counts = list(map(len, output.sampled_token_ids or ()))  # before a stop cuts them
+    outputs = update(scheduler, scheduled, output)
     if policy := scheduler.depth_policy:
-        drafted = scheduled.scheduled_spec_decode_tokens
-        for request, tokens in zip(output.req_ids, output.sampled_token_ids or (), strict=False):
-            if tokens:
-                policy.observe(request, len(drafted.get(request, ())), len(tokens) - 1)
-    return update(scheduler, scheduled, output)
+        for name, count in zip(output.req_ids, counts, strict=False):
+            if count and (request := scheduler.requests.get(name)):
+                width = len(scheduled.scheduled_spec_decode_tokens.get(name, ()))
+                policy.observe(name, width, count - 1, request.all_token_ids)
+    return outputs
 
 
 def _query_lengths(lengths: Any, vllm_config: Any, widest: int) -> Any:
