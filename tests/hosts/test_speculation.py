@@ -38,6 +38,7 @@ def start(request, tmp_path_factory):
             environment = served.NO_GPU | served.PROBED
         return Server(command, environment | dict(flags), scratch / "log")
 
+    start.is_on_a_gpu = request.param == "gpu"
     return start
 
 
@@ -125,6 +126,8 @@ class TestInTheInvariantModeItEqualsPlainDecoding:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(start, cycling, plain, ranks, method, tmp_path_factory):
+        if ranks > 1 and method != "mtp" and not start.is_on_a_gpu:
+            pytest.skip("four ranks take minutes on a CPU, so only the default runs there")
         scratch = tmp_path_factory.mktemp("drafter")
         with speculating(start, cycling, ranks, method, scratch) as server:
             plain.wait_until_ready()
@@ -293,9 +296,9 @@ class TestTheDefaults:
     def test_penalties_count_the_drafts_too(self, server, folder):
         prompt, model = drafting.prompt(0, 6), oracles.load(folder)
         penalties = {"frequency_penalty": 0.3, "presence_penalty": 0.5}
-        # With a min_p of 1, only the likeliest token can be drawn.
+        # With a min_p of 1, only the likeliest token can be drawn. A draft knows no min_p.
         steps, _ = continued(
-            server, prompt, 40, logit_bias=None, temperature=1, min_p=1, **penalties
+            server, prompt, 40, logit_bias=None, temperature=0.02, min_p=1, **penalties
         )
         tokens = [token for step in steps for token in step]
         rows = oracles.log_probabilities(model, prompt + tokens[:-1])[-40:]

@@ -10,10 +10,13 @@ from vllm.utils.torch_utils import get_accelerator_view_from_cpu_tensor
 from inference_patches.hosts.vllm import patching
 from inference_patches.plan import Plan
 
+_INDEXED_TOKENS = range(4, 17)
+
 
 def _all_rows_at_once(look_up: Any, method: Any, layer: Any, ids: torch.Tensor) -> Any:
     """For up to 16 tokens torch's embedding reads one row after another."""
-    return layer.weight[ids] if layer.weight.dtype == torch.float16 else look_up(method, layer, ids)
+    is_faster = layer.weight.dtype == torch.float16 and ids.numel() in _INDEXED_TOKENS
+    return layer.weight[ids] if is_faster else look_up(method, layer, ids)
 
 
 def _within_the_share(mask: Any, ids: torch.Tensor, start: int, end: int, *added: int) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 from vllm.platforms.interface import DeviceCapability
 
+from inference_patches.hosts.vllm import patching
 from inference_patches.hosts.vllm.platform import interpreter
 from inference_patches.hosts.vllm.platform.volta import VoltaPlatform
 from inference_patches.runtime.devices import VOLTA
@@ -16,6 +17,15 @@ from inference_patches.runtime.devices import VOLTA
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # with which vLLM keeps Triton, though it has no driver
 os.environ["VLLM_TRITON_FORCE_FIRST_CONFIG"] = os.environ["VLLM_DISABLE_PYNCCL"] = "1"
 interpreter.install()
+
+
+def sleep_between_steps() -> None:
+    """vLLM's processes would spin for a second, on the cores that compute. Until it asks."""
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
+    @patching.wrap(SpinCondition, "__init__")
+    def sleeping(initialize: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(*args, **kwargs | {"busy_loop_s": 0})
 
 
 class ReferencePlatform(VoltaPlatform):

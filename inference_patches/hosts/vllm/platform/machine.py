@@ -19,6 +19,10 @@ def admit_platform(flags: envs.FeatureFlags) -> None:
         references = f", or set {envs.ANY_DEVICE.name}=1 to run the PyTorch references on the CPU"
         way_out = references if flags.in_fp16 else ""
         raise SetupError(f"vLLM finds no NVIDIA GPU. Check `nvidia-smi`{way_out}.")
+    if not has_gpu():
+        from inference_patches.hosts.vllm.platform import cpu
+
+        cpu.sleep_between_steps()
 
 
 def cards() -> Cards:
