@@ -107,22 +107,16 @@ def test_systemd_accepts_the_manuals_unit(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_serves(source, checkpoint, tmp_path):
+def test_a_wheel_from_the_git_url_serves_outside_the_checkout(checkpoint, tmp_path):
     """The new environment borrows the extra from this one, and fetches vLLM. Takes HEAD."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     pip = [tmp_path / "venv/bin/python", "-m", "pip"]
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        build = f"--config-settings=build-dir={tmp_path / 'build'}"
-        subprocess.run([*pip, "wheel", "--no-deps", build, "-w", tmp_path, ROOT], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-        tops = {
-            name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(requirement).namelist()
-        }
-        assert tops == {"inference_patches", "inference_patches_native", "inference_patches.pth"}
-    subprocess.run([*pip, "install", requirement], check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, f"git+{ROOT.as_uri()}"], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    tops = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert tops == {"inference_patches", "inference_patches_native", "inference_patches.pth"}
+    subprocess.run([*pip, "install", wheel], check=True)
 
     program = tmp_path / "venv/bin/inference-patches"
     assert "linear_gemv_nvfp4" in subprocess.check_output([program, "kernels"], text=True)

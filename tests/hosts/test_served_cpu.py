@@ -184,17 +184,12 @@ def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
 
 @pytest.mark.full
 @pytest.mark.parametrize("layout", layouts.PUBLISHED)
-def test_each_layout_agrees_with_transformers_on_one_and_two_ranks(checkpoint, tmp_path, layout):
+def test_each_layout_agrees_with_transformers_on_two_ranks(checkpoint, tmp_path, layout):
+    """`test_layouts.py` has one rank too, in-process."""
     folder = layouts.write(layout, checkpoint, tmp_path / "model")
-    command = [*served.SERVE, str(folder), "--language-model-only", "-tp"]
-    with (
-        Server([*command, "1"], NO_GPU, tmp_path / "1.log") as one,
-        Server([*command, "2"], NO_GPU, tmp_path / "2.log") as two,
-    ):
-        for ranks, server in enumerate((one, two), start=1):
-            reports = server.wait_until_ready().route_reports()
-            assert [served.FUSED in report for report in reports] == [True] * ranks
-            assert served.worst_distance(server, model.load(folder)) <= served.TOLERANCE
+    with start([*served.SERVE, folder, "--language-model-only", "-tp=2"], tmp_path) as server:
+        assert [served.FUSED in report for report in server.route_reports()] == [True] * 2
+        assert served.worst_distance(server, model.load(folder)) <= served.TOLERANCE
 
 
 @pytest.mark.full
