@@ -183,9 +183,17 @@ def test_matrix(checkpoint, oracle, tmp_path, arguments, ranks):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("layout", layouts.PUBLISHED)
-def test_each_layout_agrees_with_transformers_on_two_ranks(checkpoint, tmp_path, layout):
-    """`test_layouts.py` has one rank too, in-process."""
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "compressed-tensors all NVFP4",
+        "compressed-tensors block FP8",
+        "modelopt mixed",
+        "fp8 official",
+    ],
+)
+def test_each_makers_layout_agrees_with_transformers_on_two_ranks(checkpoint, tmp_path, layout):
+    """`test_layouts.py` holds every layout's shards to the oracle, in-process."""
     folder = layouts.write(layout, checkpoint, tmp_path / "model")
     with start([*served.SERVE, folder, "--language-model-only", "-tp=2"], tmp_path) as server:
         assert [served.FUSED in report for report in server.route_reports()] == [True] * 2

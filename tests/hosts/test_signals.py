@@ -73,8 +73,11 @@ def shared_memory(server):
     return {Path(path) for path in maps if path.startswith("/dev/shm/") and Path(path).exists()}
 
 
-@pytest.mark.parametrize("phase", ["spawned", "starting", "serving"])
-@pytest.mark.parametrize("stop", ["SIGTERM", "Ctrl-C"])
+# `test_start.py` and the demo's test have the two other pairs, on one rank.
+@pytest.mark.parametrize(
+    ("stop", "phase"),
+    [("SIGTERM", "spawned"), ("Ctrl-C", "spawned"), ("Ctrl-C", "starting"), ("SIGTERM", "serving")],
+)
 def test_no_process_is_left(start, stop, phase):
     with start() as server:
         if phase == "spawned":  # the ranks are grandchildren, and have yet to import anything

@@ -47,9 +47,9 @@ def cycling(checkpoint, tmp_path_factory):
     return drafting.with_a_cycle(checkpoint, tmp_path_factory.mktemp("cycle") / "model")
 
 
-@pytest.fixture(scope="module", params=[1, 4], ids=["tp1", "tp4"])
-def ranks(request):
-    return request.param
+@pytest.fixture(scope="module", params=["one rank", "several"])
+def ranks(request, start):
+    return 1 if request.param == "one rank" else 4 if start.is_on_a_gpu else 2
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ class TestInTheInvariantModeItEqualsPlainDecoding:
     @staticmethod
     def server(start, cycling, plain, ranks, method, tmp_path_factory):
         if ranks > 1 and method != "mtp" and not start.is_on_a_gpu:
-            pytest.skip("four ranks take minutes on a CPU, so only the default runs there")
+            pytest.skip("several ranks are slow on a CPU, so only the default runs there")
         scratch = tmp_path_factory.mktemp("drafter")
         with speculating(start, cycling, ranks, method, scratch) as server:
             plain.wait_until_ready()

@@ -1,6 +1,7 @@
 """Requests to a test server, and their comparison with the oracle."""
 
 import base64
+import contextlib
 import hashlib
 import io
 import itertools
@@ -13,13 +14,14 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from inference_patches import envs
+from inference_patches import cli, envs
 from inference_patches.errors import SetupError
 from inference_patches.plan import table
 from inference_patches.serving import launch, server
@@ -64,28 +66,53 @@ def counted(*tables):
     return total
 
 
+def _is_spawned(environment):
+    return SPAWNED.items() <= environment.items()
+
+
+def _doctor(command, environment, folder):
+    """Its JSON for a command that serves. From this process, unless the server is as users'."""
+    words = ["doctor", "--json", *command[command.index("serve") + 1 :]]
+    if _is_spawned(environment):
+        options = {"env": os.environ | environment, "cwd": folder, "stdout": subprocess.PIPE}
+        return json.loads(subprocess.run([*COMMAND, *words], **options).stdout)
+    with (
+        mock.patch.dict(os.environ, environment),
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        cli.main(words)
+    return json.loads(printed.getvalue())
+
+
 class Server(server.Server):
     """Once it is ready, its route reports are held to the doctor's table.
 
-    That is `routes`, if given, and otherwise the table for this command.
+    That is `routes`, if given, and otherwise the table for this command. Unless it is SPAWNED,
+    `serve FOLDER` starts as the doctor's command, which saves half of a start's imports.
     """
 
     def __init__(self, command, environment, log, routes=None):
-        super().__init__(command, environment, log)
         self.command, self.environment, self.is_checked = command, environment, False
-        self.routes = routes
+        self.folder, self.tables = log.parent, [routes] if routes else []
+        model = command[len(SERVE)] if command[:-1][: len(SERVE)] == SERVE else ""
+        if os.path.isdir(model) and not _is_spawned(environment):
+            plan = _doctor(command, environment, self.folder)
+            assert plan["ok"], plan["checks"]
+            command = [*plain_vllm_serve(), *plan["launch"]["arguments"]]
+            environment = environment | plan["launch"]["environment"]
+            self.tables = self.tables or [
+                plan["model"][key] for key in ("routes", "draft_routes") if key in plan["model"]
+            ]
+        super().__init__(command, environment, log)
 
     def _planned(self):
-        if self.routes:
-            return [table.describe(self.routes)]
+        if self.tables:
+            return list(map(table.describe, self.tables))
         if printed := re.findall(r"^ok +(?:draft )?routes +(.*)", self.log(), re.MULTILINE):
             return printed
         flags = {flag.name: "0" for flag in envs.VLLM_FLAGS} | self.environment
-        words = ["doctor", "--json", *self.command[self.command.index("serve") + 1 :]]
-        document = subprocess.run(
-            [*COMMAND, *words], env=os.environ | flags, stdout=subprocess.PIPE
-        )
-        return [table.describe(json.loads(document.stdout)["model"]["routes"])]
+        return [table.describe(_doctor(self.command, flags, self.folder)["model"]["routes"])]
 
     def wait_until_ready(self):
         super().wait_until_ready()

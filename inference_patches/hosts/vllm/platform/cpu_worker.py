@@ -4,6 +4,7 @@ The patches go once that worker asks its platform for all that it needs of a car
 """
 
 import contextlib
+import gc
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ def _do_without_a_driver() -> None:
 class ReferenceWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         _do_without_a_driver()
+        gc.freeze()  # or vLLM's collections around loading spend seconds on the imports
         # vLLM tells from it which ranks share a machine.
         type(current_platform).cards = self.parallel_config.local_world_size
         unpacked.keep()
