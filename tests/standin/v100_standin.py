@@ -83,6 +83,16 @@ def _share_the_first_gpu(platform):
     Worker.init_device = init_first_device
 
 
+def _keep_vllms_all_reduce(platform):
+    """Without our Volta code, only that one can sum inside a graph. It works within a card."""
+    from vllm.distributed.device_communicators import custom_all_reduce
+
+    os.environ.update(VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0")
+    custom_all_reduce.CustomAllreduce._init_mnnvl_buffer = lambda *args: None
+    custom_all_reduce._can_p2p = lambda *args: True
+    platform.is_fully_connected = _constant(True)
+
+
 def report_a_small_card():
     """The test itself fills the rest of the card."""
     if total := int(os.environ.get("STANDIN_MEMORY", "0")):
@@ -118,6 +128,7 @@ def register():
     major, minor = torch.cuda.get_device_capability()
     if os.environ.get("STANDIN_AMPERE"):
         _report_capability(platform, 8)
+        _keep_vllms_all_reduce(platform)
     elif (major, minor) != (7, 0):
         generate_for_volta()
         devices.imitate_v100("STANDIN_OWN_BUILD" not in os.environ)
