@@ -28,6 +28,7 @@ _PROMPTS = {_K: 3, 32 * _K: 1, 128 * _K: 1, RANK_PROXY.context: 1}
 def _contenders(scratch: Path) -> dict[str, proxy.Contender]:
     shared = [
         "--worker-cls=inference_patches.suites.baselines.volta_worker.VoltaTritonWorker",
+        proxy.COLD,
         "--max-num-seqs=1",
         "--max-num-batched-tokens=4096",  # as `serve` chooses for four 32 GB cards
     ]

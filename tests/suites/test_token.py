@@ -1,6 +1,9 @@
 import pytest
 
-from inference_patches.suites.support import profile
+from inference_patches.serving import arguments
+from inference_patches.suites import context, token
+from inference_patches.suites.baselines import marlin
+from inference_patches.suites.support import profile, proxy
 from inference_patches.suites.token import cases, summarize
 from scripts import chart
 
@@ -39,3 +42,12 @@ def test_a_step_counts_its_graph_and_the_kernels_up_to_the_next():
     heads = [kernel("void head", 10 * step + 5, 50 + step) for step in (1, 2, 3)]
     assert profile.per_step(eager + heads + graphs) == [("linear", 3, 6), ("head", 1, 2)]
     assert profile.per_step(eager) == []
+
+
+def test_the_servers_that_time_a_prompt_cache_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(marlin, "is_available", lambda device: False)
+    monkeypatch.setattr(proxy, "rounds", lambda folder, contenders, *_: contenders)
+    contenders = [*token._proxy_rounds(tmp_path, tmp_path, None).values()]
+    for contender in [*contenders, *context._contenders(tmp_path).values()]:
+        options = arguments.read([str(tmp_path), *contender.arguments]).options
+        assert options["enable_prefix_caching"] is False

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from inference_patches import envs
 from inference_patches.serving import launch
+from inference_patches.suites.support import proxy
 
 if TYPE_CHECKING:
     from inference_patches.serving.server import Server
@@ -40,5 +41,5 @@ def serving_with_fusions(
 ) -> contextlib.AbstractContextManager["Server"]:
     """`fusions` is on or off. With no cached prefix, each request does all its work anew."""
     flags = {flag.name: fusions for flag in _FUSIONS} | dict(environment or {})
-    words = [*arguments, "--no-enable-prefix-caching"]
+    words = [*arguments, proxy.COLD]
     return serving(words, f"with the fusions {fusions}", scratch, flags)

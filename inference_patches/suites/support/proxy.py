@@ -30,6 +30,7 @@ _ARGUMENTS = (
     "--gpu-memory-utilization=0.05",  # only a check of free memory, since the cache size is given
 )
 WORKING_BYTES = 3 << 30
+COLD = "--no-enable-prefix-caching"  # the prompts of `arrivals` all begin alike
 
 
 class Contender(NamedTuple):

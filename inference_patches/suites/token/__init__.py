@@ -32,6 +32,7 @@ _STEADY_SPREAD = 0.01
 _LIMITS = {"max_model_len": 2048, "max_num_seqs": max(cases.CLIENTS)}
 _PROXY_ARGUMENTS = (
     *words_of(_LIMITS),
+    proxy.COLD,
     "--max-num-batched-tokens=2048",
     "--distributed-executor-backend=mp",  # as at TP4, the scheduler has a process of its own
     "--cudagraph-capture-sizes",

@@ -17,7 +17,7 @@ CACHE_BYTES, WEIGHT_BYTES = 1 << 30, 21 << 30
 # Dummy weights, since a rank's experts would be 17 GB of files.
 ARGUMENTS = (
     *("--load-format=dummy", "--max-model-len=16384", "--max-num-seqs=1"),
-    *("--max-num-batched-tokens=4096", "--no-enable-prefix-caching"),
+    *("--max-num-batched-tokens=4096", proxy.COLD),
     "--distributed-executor-backend=mp",
 )
 _FLAGS = {
