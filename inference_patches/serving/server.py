@@ -6,7 +6,6 @@ import os
 import random
 import re
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Generator, Mapping, Sequence
@@ -17,20 +16,21 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from inference_patches.errors import SetupError
-from inference_patches.serving.launch import LOOPBACK, SILENT
+from inference_patches.runtime import address
+from inference_patches.serving.launch import HOST, LOOPBACK, SILENT
 
 _START_SECONDS = 1800
 _REPLY_SECONDS = 600
 _STOP_SECONDS = 20
-_PORTS = range(10_000, 32_768)
+_PORTS, _PORT_TRIES = range(10_000, 32_768), 20
 
 
 def _free_port() -> int:
     """Not one that Linux chooses: it may give that to a connection while the server loads."""
-    while True:
-        port = random.SystemRandom().choice(_PORTS)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+    for port in random.SystemRandom().sample(_PORTS, _PORT_TRIES):
+        with contextlib.suppress(SetupError), address.claimed({"host": HOST, "port": port}):
+            break
+    return port  # if none would do, the server names the cause
 
 
 class Drafted(NamedTuple):
@@ -54,7 +54,7 @@ class Server:
         folder: Path | None = None,
     ) -> None:
         port = _free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = f"http://{HOST}:{port}"
         self._log = log
         self._session = requests.Session()
         self._session.trust_env = False  # no proxy for loopback
@@ -62,7 +62,7 @@ class Server:
             self._session.headers["Authorization"] = f"Bearer {key}"
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(port)],
+                [*command, "--host", HOST, "--port", str(port)],
                 env={**os.environ, **SILENT, **LOOPBACK, "PYTHONUNBUFFERED": "1", **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,

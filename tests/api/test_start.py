@@ -11,6 +11,7 @@ import pytest
 from inference_patches.cli import main
 from inference_patches.errors import SetupError
 from inference_patches.runtime import address
+from inference_patches.serving import server as serving
 from tests.support import served
 from tests.support.scripted import wait_for
 from tests.support.served import Server
@@ -63,6 +64,15 @@ def test_serve_refuses_an_open_host_and_a_port_whose_server_still_loads(
         assert main(["serve", "./model", f"--port={port}"]) == 2
     assert "another server, which is still loading" in capsys.readouterr().err
     assert claim(host="localhost")
+
+
+def test_a_benchmarks_server_passes_over_the_port_of_one_that_is_loading(port, monkeypatch):
+    other = serving._free_port()
+    monkeypatch.setattr(serving, "_PORTS", [port, other])
+    monkeypatch.setattr(serving, "_PORT_TRIES", 2)
+    with address.claimed({"host": "localhost", "port": port}):
+        monkeypatch.setattr(os, "getpid", lambda: 1)
+        assert {serving._free_port() for _ in range(20)} == {other}
 
 
 def family(process):
