@@ -12,6 +12,9 @@ from inference_patches.serving.launch import LOOPBACK, SILENT
 from inference_patches.synthetic import shapes, writer
 from tests.support.tensors import AS_V100, EMULATED, KERNELS
 
+# The longest go first, so that the workers end together. The coverage needs all the others.
+ORDER = {"test_speculation.py": -1, "test_install.py": -1, "test_coverage.py": 1}
+
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -44,7 +47,7 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.name == "test_coverage.py")
+    items.sort(key=lambda item: ORDER.get(item.path.name, 0))
     for item in items:
         # One worker takes a whole file, so that its servers start once, or all emulated tests.
         if config.getoption("loadgroup", False) and not item.get_closest_marker("xdist_group"):

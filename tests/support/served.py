@@ -70,6 +70,11 @@ def _is_spawned(environment):
     return SPAWNED.items() <= environment.items()
 
 
+def _serves_a_folder(command):
+    program, model = command[: len(SERVE)], command[len(SERVE) :][:1]
+    return program == SERVE and any(map(os.path.isdir, model))
+
+
 def _doctor(command, environment, folder):
     """Its JSON for a command that serves. From this process, unless the server is as users'."""
     words = ["doctor", "--json", *command[command.index("serve") + 1 :]]
@@ -95,8 +100,7 @@ class Server(server.Server):
     def __init__(self, command, environment, log, routes=None):
         self.command, self.environment, self.is_checked = command, environment, False
         self.folder, self.tables = log.parent, [routes] if routes else []
-        model = command[len(SERVE)] if command[:-1][: len(SERVE)] == SERVE else ""
-        if os.path.isdir(model) and not _is_spawned(environment):
+        if _serves_a_folder(command) and not _is_spawned(environment):
             plan = _doctor(command, environment, self.folder)
             assert plan["ok"], plan["checks"]
             command = [*plain_vllm_serve(), *plan["launch"]["arguments"]]
