@@ -1,6 +1,6 @@
 """Our one model of a V100's speed, for `doctor` and `report`. See docs/design/estimates.md.
 
-Every estimate is a range. Its fast end scales our kernels' times on an H100, and its slow end takes
+Every estimate is a range. Its fast end scales our kernels' times on Hopper, and its slow end takes
 the rates that other engines' authors have measured on V100s.
 """
 
