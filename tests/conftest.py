@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from inference_patches import envs
-from inference_patches.runtime import devices
+from inference_patches.runtime import devices, host_memory
 from inference_patches.serving.launch import LOOPBACK, SILENT
 from inference_patches.synthetic import shapes, writer
 from tests.support.tensors import AS_V100, EMULATED, KERNELS
@@ -76,6 +76,12 @@ def _kernel_build(request):
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(devices, "gpus", list)
+
+
+@pytest.fixture
+def steady_memory(monkeypatch):
+    """For comparing two diagnoses: the host cache follows the free memory."""
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 16 << 30)
 
 
 @pytest.fixture(scope="session", params=["cpu", *KERNELS])

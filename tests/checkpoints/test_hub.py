@@ -83,6 +83,7 @@ def weight_bytes_sent(hub):
 
 
 @pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.usefixtures("steady_memory")
 def test_the_doctor_plans_a_name_as_its_folder_and_fetches_no_weights(hub, published, has_index):
     if not has_index:
         del hub.files[INDEX]

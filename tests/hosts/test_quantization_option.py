@@ -30,6 +30,7 @@ pytestmark = pytest.mark.usefixtures("no_gpu")
         ("gptq", "moe_wna16"),
     ],
 )
+@pytest.mark.usefixtures("steady_memory")
 def test_naming_the_checkpoint_changes_nothing(load, checkpoint, tmp_path, layout, option):
     write = integers.write if layout in integers.LAYOUTS else layouts.write
     folder = write(layout, checkpoint, tmp_path / "plain")
