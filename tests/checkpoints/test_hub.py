@@ -127,12 +127,19 @@ def test_a_checkpoint_that_cannot_run_costs_no_download(hub, serve):
     assert weight_bytes_sent(hub) < len(hub.files[WEIGHTS]) / 10
 
 
+def incomplete_bytes(folder):
+    try:
+        return sum(file.stat().st_size for file in folder.glob("**/*.incomplete"))
+    except FileNotFoundError:  # a small file has just been completed
+        return 0
+
+
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_download_that_is_killed_resumes_inside_its_file(hub, tmp_path, is_damaged):
     content = hub.files[WEIGHTS] = random.Random(0).randbytes(3 * PIECE)
     hub.stalls_after = 2 * PIECE + 1000
     with subprocess.Popen([sys.executable, "-c", FETCH], env=os.environ | hub.environment) as first:
-        while sum(f.stat().st_size for f in tmp_path.glob("**/*.incomplete")) < 2 * PIECE:
+        while incomplete_bytes(tmp_path) < 2 * PIECE:
             assert first.poll() is None
             time.sleep(0.05)
         first.kill()

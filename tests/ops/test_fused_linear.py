@@ -69,7 +69,10 @@ def test_keeps_the_bits_of_norm_linear_and_activation(device, format, tokens, ro
         expected, expected_total = fused_linear.unfused(x, each, weight, gated)
         assert intact() and also_intact() and same_bits(out, expected)
         assert each is None or total.equal(expected_total)
-    gate, up = (x.cpu().double() @ dense(stored).T).chunk(2, dim=1)
+    # In two steps, since a large gate would magnify the linear's rounding of a small `up`.
+    both, _ = fused_linear.unfused(x, None, weight, False)
+    assert roundings(both, x.cpu().double() @ dense(stored).T) <= (2.5 if tokens > 192 else 1.5)
+    gate, up = both.cpu().double().chunk(2, dim=1)
     torch.testing.assert_close(out.cpu().double(), gate * gate.sigmoid() * up, rtol=5e-3, atol=5e-3)
 
 
