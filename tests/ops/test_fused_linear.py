@@ -13,7 +13,7 @@ from inference_patches.ops import (
 )
 from inference_patches.runtime import devices
 from inference_patches.suites.decode.samples import norm_sample
-from tests.oracles.weights import dense, random_stored, roundings
+from tests.oracles.weights import dense, limit, random_stored, roundings
 from tests.support.tensors import (
     ON_KERNELS,
     activations,
@@ -71,7 +71,7 @@ def test_keeps_the_bits_of_norm_linear_and_activation(device, format, tokens, ro
         assert each is None or total.equal(expected_total)
     # In two steps, since a large gate would magnify the linear's rounding of a small `up`.
     both, _ = fused_linear.unfused(x, None, weight, False)
-    assert roundings(both, x.cpu().double() @ dense(stored).T) <= (2.5 if tokens > 192 else 1.5)
+    assert roundings(both, x.cpu().double() @ dense(stored).T) <= limit(tokens)
     gate, up = both.cpu().double().chunk(2, dim=1)
     torch.testing.assert_close(out.cpu().double(), gate * gate.sigmoid() * up, rtol=5e-3, atol=5e-3)
 

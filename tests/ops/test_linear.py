@@ -7,7 +7,7 @@ from inference_patches.formats import schemes
 from inference_patches.formats.quantize import pack
 from inference_patches.ops import linear
 from inference_patches.runtime import devices, workspace
-from tests.oracles.weights import INTEGER_FORMATS, Integers, dense, random_stored, roundings
+from tests.oracles.weights import INTEGER_FORMATS, Integers, dense, limit, random_stored, roundings
 from tests.support.tensors import (
     ON_GPUS,
     ON_KERNELS,
@@ -21,10 +21,6 @@ from tests.support.tensors import (
 FORMATS = ["fp8", "fp8_block", "nvfp4", "fp16", "int4 g32 zeros", "int4 g128", "int8 g64"]
 # Round every dispatch threshold and tile edge.
 TOKENS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 32, 33, 64, 65, 192, 193]
-
-
-def limit(tokens):
-    return 1.5 if tokens <= 192 else 2.5
 
 
 def run(x, weight):

@@ -105,6 +105,11 @@ def rounding_variance(exact):
     return steps**2 / 12
 
 
+def limit(tokens):
+    """Of a linear's error, in `roundings`."""
+    return 1.5 if tokens <= 192 else 2.5
+
+
 def roundings(actual, exact):
     """The RMS error, in units of that of rounding the exact result to FP16."""
     assert actual.shape == exact.shape and actual.dtype == torch.float16
