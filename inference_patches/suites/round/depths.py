@@ -1,6 +1,7 @@
 """The adaptive depth beside the best fixed one, where a lookup finds nothing."""
 
 import random
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ ARGUMENTS = (
     "--scheduler-cls=inference_patches.suites.baselines.scripted_scheduler.Scripted",
 )
 _TOKENS = 300  # of each reply
+_RUNS = 3
 _GIVES_UP = 1.03  # at a depth that is so much slower than the best, further ones are slower still
 
 
@@ -43,10 +45,16 @@ def row(server: "Server", rate: float, clients: int) -> dict[str, Any]:
             if times[drafts] > _GIVES_UP * min(times.values()):
                 break
     best = min(times, key=times.__getitem__)
+    # Anew and in turns, since the least of several noisy times is too low, and the clock drifts.
+    runs = [
+        (token_us(server, rate, clients), token_us(server, rate, clients, depth=best))
+        for _ in range(_RUNS)
+    ]
+    ours, fixed = map(statistics.median, zip(*runs, strict=True))
     return {
         "case": f"hits at {rate}, {clients} client{'s' * (clients > 1)}",
-        "ours_us": round(token_us(server, rate, clients)),
-        "best_fixed_us": round(times[best]),
+        "ours_us": round(ours),
+        "best_fixed_us": round(fixed),
         "best_depth": best,
     }
 
