@@ -1,5 +1,6 @@
 """A checkpoint's dequantised weights in FP32 transformers."""
 
+import copy
 import json
 from collections import defaultdict
 
@@ -96,8 +97,16 @@ def load(folder, swap_b_and_a=False, e4m3_cache=False):
     return _with_an_e4m3_cache(model, scale)
 
 
+def in_fp16(model):
+    """Transformers' own FP16, which keeps RoPE's frequencies in FP32."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.half()
+    return model
+
+
 @torch.no_grad()
 def log_probabilities(model, token_ids, **inputs):
     """Row i is the distribution of token i + 1."""
     logits = model(input_ids=torch.tensor([token_ids]), use_cache=False, **inputs).logits
-    return logits[0].log_softmax(dim=-1)
+    return logits[0].float().log_softmax(dim=-1)
