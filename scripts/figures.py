@@ -18,9 +18,8 @@ _HASH = re.compile(r"(?<=kernel hash\sis\s`)\w+")
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    assert isinstance(value, float | int)
+    if not isinstance(value, float):
+        return str(value)
     return f"{value:.2f}" if value < 100 else f"{value:.0f}"
 
 

@@ -23,8 +23,13 @@ def test_a_table_and_the_hash_come_from_what_bench_wrote():
     assert figures.rewritten(text, [TOKEN]) == text
 
 
+def test_a_count_has_no_decimals():
+    rows = [{"case": "a", "ours_us": 2.0, "best_depth": 3}]
+    assert "| a | 2.00 | 3 |" in figures.rewritten(page("token: a"), [TOKEN | {"rows": rows}])
+
+
 def test_a_crossed_table_has_geometric_means():
-    times = {"a M=8": 2, "b M=8": 8, "a M=16": 3, "b M=16": 3}
+    times = {"a M=8": 2.0, "b M=8": 8.0, "a M=16": 3.0, "b M=16": 3.0}
     rows = [{"case": case, "ours_us": time, "floor_us": 1} for case, time in times.items()]
     text = figures.rewritten(page("token: (?P<column>.) (?P<row>.+)"), [TOKEN | {"rows": rows}])
     assert "| case | a, µs | b, µs | ours / floor |" in text
