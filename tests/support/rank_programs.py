@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from inference_patches.errors import PeerError
-from inference_patches.ops import all_gather, all_reduce, all_reduce_race, hc, sum2
+from inference_patches.ops import all_reduce_race, hc, sum2
 from inference_patches.runtime.ranks import agreement, topology
 from inference_patches.runtime.ranks.topology import Link
 from inference_patches.suites.decode import ranks
@@ -71,8 +71,6 @@ def last_rank_is_late(team, delay):
 
 def all_reduce_without_rank_two(team):
     """Returns the others' errors, whether their results are NaN, and the time taken."""
-    all_reduce.prepare(team.device)
-    all_gather.prepare(team.device)
     case, present = ranks.Case(team, 40, 5120), (0, 1, 3)
     graphs = {at: timing.capture(*case.calls[at]) for at in present}
     for channel in team.channels:

@@ -20,6 +20,8 @@ class Case:
     """The launches for each rank of this process. Every process draws all the ranks' addends."""
 
     def __init__(self, team: teams.Team, tokens: int, width: int) -> None:
+        all_reduce.prepare(team.device)
+        all_gather.prepare(team.device)
         x, self.norm = norm_sample(tokens, width, team.device)
         self.pairs = team.channels[0].wiring.nvlink_pairs
         self.addends = x.repeat(team.ranks, 1, 1)
@@ -57,8 +59,6 @@ class Case:
 
 
 def checks(team: teams.Team, draws: int = _DRAWS) -> list[Check]:
-    all_reduce.prepare(team.device)
-    all_gather.prepare(team.device)
     cases = {f"all-reduce + norm, all-gather {m} x {n}": Case(team, m, n) for m, n in SIZES}
     graphs = [
         timing.capture(*(call for case in cases.values() for call in case.calls[at]))
